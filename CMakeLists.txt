@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.25)
+project(ortrain VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ORTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(ORTRAIN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+include(cmake/Settings.cmake)
+
+# What users run. Folders add their programs and plug-ins to it.
+add_custom_target(product)
+
+foreach(folder runtime ops models executor backends/cpu backends/cuda backends/cluster data training tools)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(ORTRAIN_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,61 @@
+// Runs plans on devices, and keeps the variables between runs.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "executor/plan.h"
+
+namespace ortrain {
+
+// How a run meets its inputs and outputs. Both functions are called from the streams' threads, possibly several at
+// once, with packed elements of the value's type. What they throw comes out of Session::wait().
+struct Feed {
+  // A region may be asked for more than once, and only the regions that this process's devices need are.
+  std::function<void(const std::string& input, const Region& region, void* elements)> read;
+  // Each element is delivered once, in no particular order. Among several processes each delivers what its own devices
+  // hold, so every one of them gets the outputs that are not split, such as the loss.
+  std::function<void(const std::string& output, const Region& region, const void* elements)> write;
+};
+
+struct SessionOptions {
+  std::filesystem::path spill_directory;  // By default $TMPDIR, else /var/tmp.
+};
+
+// When each instruction of a program began and ended, in seconds from the start of the run.
+struct Timing {
+  double begin = 0;
+  double end = 0;
+};
+
+class Session {
+ public:
+  // A variable of a graph that is not among `variables` starts as zeros.
+  Session(Backend& backend, NamedTensors variables, SessionOptions options = {});
+  ~Session();
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  // Enqueues one run behind the earlier ones and gives its number. Different plans may take turns; they share
+  // variables by name. The feed is kept until the run has ended. Blocks while two runs are in flight.
+  int64_t start(const Plan& plan, Feed feed);
+  void wait(int64_t run);
+  void wait_for_all();
+
+  // One whole run on tensors in memory, giving the outputs by name.
+  NamedTensors run(const Plan& plan, const NamedTensors& inputs);
+  // One run with every instruction timed.
+  std::vector<Timing> run_timed(const Plan& plan, Feed feed);
+
+  // These wait for all runs. Among several processes, all must make the same calls.
+  std::vector<std::string> variable_names() const;
+  Tensor variable(const std::string& name);
+  void set_variable(const std::string& name, Tensor value);
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ortrain

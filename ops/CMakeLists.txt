@@ -1,0 +1,1 @@
+ortrain_folder(ops ortrain_runtime)

@@ -1,0 +1,1 @@
+ortrain_folder(test_support ortrain_runtime GTest::gtest)
