@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "ops/expression.h"
 #include "runtime/graph.h"
@@ -18,6 +19,10 @@ class Elementwise final : public Op {
   Expression expression;
   Shape shape;
   std::vector<DType> dtypes;  // Of the outputs.
+
+  // The two formulas that other kernels can absorb: a lone rectifier, and the sum of two inputs.
+  std::optional<Activation> as_activation() const;
+  bool is_sum() const;
 
   std::string name() const override { return "Elementwise"; }
   std::string describe() const override;

@@ -53,9 +53,9 @@ class Scalar {
   int term_;
 };
 
-#define ORTRAIN_BINARY(function, opcode)                                                \
-  inline Scalar function(Scalar a, Scalar b) { return a.apply(Opcode::opcode, b); }     \
-  inline Scalar function(Scalar a, double b) { return function(a, a.constant(b)); }     \
+#define ORTRAIN_BINARY(function, opcode)                                            \
+  inline Scalar function(Scalar a, Scalar b) { return a.apply(Opcode::opcode, b); } \
+  inline Scalar function(Scalar a, double b) { return function(a, a.constant(b)); } \
   inline Scalar function(double a, Scalar b) { return function(b.constant(a), b); }
 ORTRAIN_BINARY(operator+, add)
 ORTRAIN_BINARY(operator-, subtract)

@@ -73,4 +73,8 @@ MeanAndVariance mean_and_variance(Graph& graph, ValueId x, Statistics statistics
 // (x - mean) / sqrt(variance + epsilon) * gamma + beta. All but x are [C] or [1 or N, 1..., C].
 ValueId normalize(Graph& graph, ValueId x, MeanAndVariance statistics, ValueId gamma, ValueId beta, double epsilon);
 
+// Lets each Normalize take in a rectifier that alone reads its result. Done before differentiation, this spares the
+// backward pass a tensor a layer.
+void absorb_activations(Graph& graph);
+
 }  // namespace ortrain

@@ -34,6 +34,11 @@ using Window = std::vector<WindowAxis>;
 // Its padding can be negative: then the first positions of the dense operand are in no window.
 Window local_window(const Window& window, const Operand& dense, const Operand& strided);
 std::string to_string(const Window& window);
+// Throws an Error unless the window and the spatial extents of its result make sense.
+void require_valid(const Window& window, const Shape& extents);
+
+Shape activation_shape(int64_t batch, const Shape& extents, int64_t channels);
+Shape spatial_extents(const Shape& activation);
 
 // How an op reads one activation. It is one input, x, or if `affine` three: x, scale and shift, the last two f32 and
 // of one shape, [1 or N, 1..., C]. The op sees activation(x * scale + shift), and padding comes after that.

@@ -115,7 +115,8 @@ void Tensor::set(int64_t index, double value) {
       break;
     case DType::i64: {
       const int64_t nearest_limit = value > 0 ? INT64_MAX : INT64_MIN;
-      reinterpret_cast<int64_t*>(data())[index] = std::fabs(value) < 0x1p63 ? static_cast<int64_t>(value) : nearest_limit;
+      reinterpret_cast<int64_t*>(data())[index] =
+          std::fabs(value) < 0x1p63 ? static_cast<int64_t>(value) : nearest_limit;
     }
   }
 }

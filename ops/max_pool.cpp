@@ -1,0 +1,57 @@
+#include "ops/max_pool.h"
+
+#include "runtime/autodiff.h"
+#include "runtime/error.h"
+
+namespace ortrain {
+
+std::string MaxPool::describe() const {
+  return text("MaxPool {} of {}", to_string(window), to_string(Sources{source}));
+}
+
+std::vector<TensorType> MaxPool::infer(const std::vector<TensorType>& inputs) const {
+  require_valid(window, extents);
+  const Shape x = joined_shape({source}, inputs, 0, window.size());
+  return {{activation_shape(x[0], extents, x.back()), inputs[0].dtype}};
+}
+
+void MaxPool::differentiate(GradientBuilder& builder) const {
+  check(source.is_plain(), "{} was fused before differentiation", describe());
+  builder.give(0, builder.graph().add(MaxPoolGradient(window), {builder.gradient(), builder.input(0)}));
+}
+
+Domain MaxPool::domain(const Signature& signature) const {
+  const Shape& result = signature.outputs[0].shape;
+  Domain domain{.extents = {result.begin(), result.end() - 1}, .outputs = {activation_links(result.size())}};
+  append_links({source}, signature, domain);
+  return domain;
+}
+
+Region MaxPool::reads(const Signature& signature, const Domain& domain, int input, const Region& part) const {
+  return input == 0 ? dense_region(window, part, signature.inputs[0].shape) : Op::reads(signature, domain, input, part);
+}
+
+std::string MaxPoolGradient::describe() const {
+  return text("MaxPoolGradient {} of {}{}", to_string(window), to_string(Sources{source}), addend ? " + addend" : "");
+}
+
+std::vector<TensorType> MaxPoolGradient::infer(const std::vector<TensorType>& inputs) const {
+  return {{joined_shape({source}, inputs, 1, window.size()), inputs[0].dtype}};
+}
+
+Domain MaxPoolGradient::domain(const Signature& signature) const {
+  const Shape& result = signature.outputs[0].shape;
+  const AxisLinks links = activation_links(result.size());
+  Domain domain{{result.begin(), result.end() - 1}, {links}, {links}};
+  append_links({source}, signature, domain);
+  if (addend) domain.inputs.push_back(links);
+  return domain;
+}
+
+Region MaxPoolGradient::reads(const Signature& signature, const Domain& domain, int input, const Region& part) const {
+  if (input > 1) return Op::reads(signature, domain, input, part);
+  const Region windows = strided_region(window, part, signature.inputs[0].shape);
+  return input == 0 ? windows : dense_region(window, windows, signature.inputs[1].shape);
+}
+
+}  // namespace ortrain
