@@ -1,0 +1,92 @@
+#include "backends/cpu/backend.h"
+
+#include "backends/cpu/all_reduce.h"
+#include "backends/cpu/catalogue.h"
+#include "backends/cpu/machine.h"
+#include "backends/cpu/stream.h"
+
+namespace ortrain {
+namespace cpu {
+namespace {
+
+// Round figures for a server core. Winograd's method makes the first larger than the core's peak.
+constexpr double kFlopsPerCore = 150e9;
+constexpr double kBytesPerCore = 10e9;
+constexpr double kBytesPerMachine = 100e9;
+
+bool is_cpu_name(const std::string& name) {
+  return name == "cpu" ||
+         (name.starts_with("cpu:") && name.size() > 4 && name.find_first_not_of("0123456789", 4) == std::string::npos);
+}
+
+DeviceInfo describe(const std::string& name, const Machine& machine, int threads, int devices) {
+  // Devices that outnumber the cores take turns on them.
+  const double cores = std::min<double>(threads, 1.0 * machine.cores / devices);
+  const double bandwidth = std::min(cores * kBytesPerCore, kBytesPerMachine / devices);
+  return {.name = name,
+          .model = text("{}, {} thread{}", machine.model, threads, threads == 1 ? "" : "s"),
+          .memory_bytes = machine.memory_bytes / devices,
+          .shares_host_memory = true,
+          .precisions = {Precision::fp32},
+          .flops_per_second = cores * kFlopsPerCore,
+          .memory_bytes_per_second = bandwidth,
+          .link_bytes_per_second = bandwidth / 2,
+          .link_latency_seconds = 50e-6,
+          .host_bytes_per_second = bandwidth / 2,
+          .launch_seconds = 5e-6};
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const std::vector<std::string>& names, const BackendOptions& options) : options_(options) {
+    const Machine machine = inspect_machine();
+    const int count = std::ssize(names);
+    // Equal shares, since the devices get equal work and wait for each other.
+    device_ = {std::max(1, (options.threads > 0 ? options.threads : machine.cores) / count),
+               options.direct_convolutions};
+    for (const std::string& name : names) devices_.push_back(describe(name, machine, device_.threads, count));
+  }
+
+  const std::vector<DeviceInfo>& devices() const override { return devices_; }
+  const BackendOptions& options() const override { return options_; }
+
+  KernelPtr make_kernel(int /*device*/, const KernelRequest& request) override {
+    return cpu::make_kernel(request, device_);
+  }
+
+  Memory allocate(int /*device*/, int64_t bytes) override { return map_memory(bytes); }
+  Memory allocate_host(int64_t bytes) override { return map_memory(bytes); }
+  std::unique_ptr<Stream> make_stream(int /*device*/) override {
+    return std::make_unique<CpuStream>(device_.threads, failure_);
+  }
+  std::unique_ptr<Event> make_event(int /*device*/, bool /*timed*/) override {
+    return std::make_unique<CpuEvent>(failure_);
+  }
+
+  bool can_all_reduce(const std::vector<int>& /*devices*/) const override { return true; }
+  void all_reduce(const std::vector<CollectiveTensor>& tensors, const std::vector<CollectiveMember>& members) override {
+    cpu::all_reduce(*this, tensors, members);
+  }
+
+ private:
+  BackendOptions options_;
+  Device device_;
+  std::vector<DeviceInfo> devices_;
+  std::shared_ptr<PendingFailure> failure_ = std::make_shared<PendingFailure>();
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> make_cpu_backend(const std::vector<std::string>& device_names, const BackendOptions& options) {
+  if (device_names.empty()) fail("no device was named. Name at least one, such as cpu:0.");
+  for (const std::string& name : device_names) {
+    if (!cpu::is_cpu_name(name)) fail("'{}' is not a CPU device. They are named cpu:0, cpu:1 and so on.", name);
+  }
+  if (options.precision != Precision::fp32) {
+    fail("CPU devices compute in fp32, not {}. Use fp32, or a GPU.", name_of(options.precision));
+  }
+  return std::make_unique<cpu::CpuBackend>(device_names, options);
+}
+
+}  // namespace ortrain

@@ -1,0 +1,66 @@
+#include "backends/cpu/catalogue.h"
+
+#include <typeinfo>
+
+#include "ops/dropout.h"
+#include "ops/elementwise.h"
+#include "ops/matmul.h"
+#include "ops/max_pool.h"
+#include "ops/movement.h"
+#include "ops/normalize.h"
+#include "ops/reduce.h"
+#include "ops/resample.h"
+#include "ops/update.h"
+
+namespace ortrain::cpu {
+namespace {
+
+struct Entry {
+  const std::type_info& op;
+  KernelPtr (*make)(const KernelRequest&, const Device&);
+  bool only_moves = false;
+};
+
+const Entry kCatalogue[] = {
+    {typeid(Convolution), make_convolution},
+    {typeid(ConvolutionWeightGradient), make_weight_gradient},
+    {typeid(MatMul), make_matmul},
+    {typeid(Elementwise), make_elementwise},
+    {typeid(Reduce), make_reduce},
+    {typeid(Resample), make_resample},
+    {typeid(MaxPool), make_max_pool},
+    {typeid(MaxPoolGradient), make_max_pool_gradient},
+    {typeid(Moments), make_moments},
+    {typeid(Normalize), make_normalize},
+    {typeid(NormalizeSums), make_normalize_sums},
+    {typeid(NormalizeGradient), make_normalize_gradient},
+    {typeid(Dropout), make_dropout},
+    {typeid(Update), make_update},
+    {typeid(Transpose), make_transpose, true},
+    {typeid(Concat), make_concat, true},
+    {typeid(Split), make_split, true},
+    {typeid(CopyBox), make_copy_box, true},
+};
+
+void refuse_narrow_types(const KernelRequest& request) {
+  for (const auto* operands : {&request.inputs, &request.outputs}) {
+    for (const Operand& operand : *operands) {
+      if (operand.dtype != DType::bf16 && operand.dtype != DType::f16) continue;
+      fail("CPU devices cannot run {} on {}. Use the precision fp32.", request.op->name(), name_of(operand.dtype));
+    }
+  }
+}
+
+}  // namespace
+
+KernelPtr make_kernel(const KernelRequest& request, const Device& device) {
+  const Op& op = *request.op;
+  for (const Entry& entry : kCatalogue) {
+    if (entry.op != typeid(op)) continue;
+    if (!entry.only_moves) refuse_narrow_types(request);
+    return entry.make(request, device);
+  }
+  fail("CPU devices have no kernel for {}", op.describe());
+}
+
+}  // namespace ortrain::cpu

@@ -1,0 +1,106 @@
+#include "backends/cpu/convolution/rows.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/convolution/rows.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ortrain::cpu::HWY_NAMESPACE {
+namespace {
+
+// Pixels are taken this many at a time, so that what belongs to a channel is loaded less often.
+constexpr int64_t kPixels = 16;
+
+Range pixels_inside(const Grid& grid, const Row& row) {
+  if (!grid.holds(0, row.first[0]) || !grid.holds(1, row.first[1])) return {};
+  return steps_inside(row.first[2], row.step, row.count, grid.extents[2]);
+}
+
+void clear_pixels(Range pixels, int64_t channels, float* buffer, int64_t stride) {
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+    for_each_vector(channels,
+                    [&](int64_t c, auto lanes) ORTRAIN_INLINE { lanes.store(splat(0), buffer + pixel * stride + c); });
+  }
+}
+
+void read_pixels(const Input& input, const Row& row, Range channels, float* buffer, int64_t stride) {
+  const Range inside = pixels_inside(input.grid, row);
+  clear_pixels({0, inside.begin}, channels.size(), buffer, stride);
+  clear_pixels({inside.end, row.count}, channels.size(), buffer, stride);
+  const int64_t first_pixel = input.grid.pixel(row.sample, row.first);
+  for (const Input::Part& part : input.parts) {
+    const Range wanted = intersect(part.channels, channels);
+    const int64_t skipped = wanted.begin - part.channels.begin;
+    const int64_t step = row.step * part.channels.size();
+    const bool plain = part.is_plain();
+    for (int64_t pixel = inside.begin; pixel < inside.end && !wanted.empty(); pixel += kPixels) {
+      const int64_t count = std::min(kPixels, inside.end - pixel);
+      const float* from = part.x + (first_pixel * part.channels.size() + pixel * step + skipped);
+      float* to = buffer + pixel * stride + (wanted.begin - channels.begin);
+      for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
+        const Affine affine(part.scale, part.shift, part.slope, row.sample * part.affine_stride + skipped + c, lanes);
+        for (int64_t i = 0; i < count; ++i) {
+          const Floats x = lanes.load(from + i * step + c);
+          lanes.store(plain ? x : affine(x), to + i * stride + c);
+        }
+      });
+    }
+  }
+}
+
+void write_pixels(const Result& result, const Row& row, Range channels, const float* buffer, int64_t stride,
+                  double* sums) {
+  const Range inside = pixels_inside(result.grid, row);
+  const int64_t first_pixel = result.grid.pixel(row.sample, row.first);
+  const float* addend = result.addend;
+  const Floats slope = splat(result.slope);
+  for (const Result::Part& part : result.parts) {
+    const Range wanted = intersect(part.channels, channels);
+    const int64_t step = row.step * part.channels.size();
+    float* y = part.y;
+    for (int64_t pixel = inside.begin; pixel < inside.end && !wanted.empty(); pixel += kPixels) {
+      const int64_t count = std::min(kPixels, inside.end - pixel);
+      const float* from = buffer + pixel * stride + (wanted.begin - channels.begin);
+      const int64_t to = first_pixel * part.channels.size() + pixel * step + (wanted.begin - part.channels.begin);
+      for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
+        const int64_t channel = wanted.begin + c;
+        const Floats bias = result.bias != nullptr ? lanes.load(result.bias + channel) : splat(0);
+        const auto finished = [&](int64_t i) ORTRAIN_INLINE {
+          const Floats sum = hn::Add(lanes.load(from + i * stride + c), bias);
+          return activate(addend != nullptr ? hn::Add(sum, lanes.load(addend + to + i * step + c)) : sum, slope);
+        };
+        ShiftedMoments moments(finished(0));
+        for (int64_t i = 0; i < count; ++i) {
+          const Floats value = finished(i);
+          moments.add(value);
+          lanes.store(value, y + to + i * step + c);
+        }
+        if (sums != nullptr) moments.add_to(sums + channel, sums + result.channels + channel, lanes);
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ortrain::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ortrain::cpu {
+
+HWY_EXPORT(read_pixels);
+HWY_EXPORT(write_pixels);
+
+void read_row(const Input& input, const Row& row, Range channels, float* buffer, int64_t stride) {
+  HWY_DYNAMIC_DISPATCH(read_pixels)(input, row, channels, buffer, stride);
+}
+
+void write_row(const Result& result, const Row& row, Range channels, const float* buffer, int64_t stride,
+               double* sums) {
+  HWY_DYNAMIC_DISPATCH(write_pixels)(result, row, channels, buffer, stride, sums);
+}
+
+}  // namespace ortrain::cpu
+#endif

@@ -1,0 +1,76 @@
+// Channels-last operands as the kernels with windows see them: always with three spatial axes.
+#pragma once
+
+#include <array>
+
+#include "backends/cpu/kernel.h"
+#include "ops/window.h"
+
+namespace ortrain::cpu {
+
+// Depth, height and width. Tensors of lower rank lack the first ones.
+using Point = std::array<int64_t, 3>;
+using Window3 = std::array<WindowAxis, 3>;
+
+inline int64_t volume(const Point& extents) { return extents[0] * extents[1] * extents[2]; }
+
+struct Grid {
+  Grid() = default;
+  explicit Grid(const Operand& operand);
+
+  int64_t samples = 0;
+  Point extents{1, 1, 1};
+  Point origin{};  // In the unsplit tensor.
+
+  int64_t pixels() const { return samples * volume(extents); }
+  int64_t pixel(int64_t sample, const Point& at) const {
+    return ((sample * extents[0] + at[0]) * extents[1] + at[1]) * extents[2] + at[2];
+  }
+  bool holds(int axis, int64_t position) const { return position >= 0 && position < extents[axis]; }
+};
+
+// A position among `samples` boxes of the given extents, from its number in row-major order.
+struct Place {
+  Place(int64_t index, const Point& extents)
+      : sample(index / volume(extents)),
+        at{index / (extents[1] * extents[2]) % extents[0], index / extents[2] % extents[1], index % extents[2]} {}
+
+  int64_t sample;
+  Point at;
+};
+
+// In the operands' own coordinates.
+Window3 local_window3(const Window& window, const Operand& dense, const Operand& strided);
+inline Point sizes_of(const Window3& window) { return {window[0].size, window[1].size, window[2].size}; }
+
+// The steps i below `count` for which first + i * step lies in [0, extent).
+inline Range steps_inside(int64_t first, int64_t step, int64_t count, int64_t extent) {
+  const int64_t begin = first >= 0 ? 0 : std::min(count, ceil_div(-first, step));
+  const int64_t end = first + (count - 1) * step < extent ? count : ceil_div(extent - first, step);
+  return {begin, std::max(begin, end)};
+}
+
+// An op's sources, side by side. It is made with the kernel, and a copy is given addresses at each launch.
+struct Input {
+  struct Part {
+    Range channels;
+    float slope = 1;
+    bool affine = false;
+    int64_t affine_stride = 0;  // From one sample's scales to the next.
+    const float* x = nullptr;
+    const float* scale = nullptr;
+    const float* shift = nullptr;
+
+    bool is_plain() const { return !affine && slope == 1; }
+  };
+
+  Input(const KernelRequest& request, const Sources& sources, int first_input);
+  Input bound(const KernelArguments& arguments) const;
+
+  int first_input;
+  Grid grid;
+  int64_t channels = 0;
+  std::vector<Part> parts;
+};
+
+}  // namespace ortrain::cpu

@@ -1,0 +1,142 @@
+// Transposes, and the ops that copy boxes.
+#include "ops/movement.h"
+
+#include <cstring>
+
+#include "backends/cpu/catalogue.h"
+#include "backends/cpu/kernels/walk.h"
+
+namespace ortrain::cpu {
+namespace {
+
+// Calls `action` with an unsigned integer as wide as the type.
+template <typename Action>
+void with_bits(DType dtype, Action action) {
+  if (size_of(dtype) == 2) return action(uint16_t{});
+  if (size_of(dtype) == 4) return action(uint32_t{});
+  action(uint64_t{});
+}
+
+template <typename T>
+void copy_run(const T* source, int64_t step, int64_t count, T* target) {
+  if (step == 1 && count > 8) {
+    std::memcpy(target, source, count * sizeof(T));
+  } else {
+    for (int64_t i = 0; i < count; ++i) target[i] = source[i * step];
+  }
+}
+
+class TransposeKernel final : public CpuKernel {
+ public:
+  explicit TransposeKernel(const KernelRequest& request)
+      : result_(request.outputs[0]),
+        walk_(result_.shape(),
+              permuted(packed_strides(request.inputs[0].shape()), op_of<Transpose>(request).permutation)) {}
+
+  std::string name() const override { return "transpose"; }
+
+ private:
+  void run(const KernelArguments& arguments, Team& team) const override {
+    with_bits(result_.dtype, [&]<typename T>(T) {
+      team.run_ranges(result_.size(), kGrain, [&](Range elements) {
+        walk_.for_each_run(elements, [&](int64_t index, int64_t source, int64_t count) {
+          copy_run(input<T>(arguments, 0) + source, walk_.step(), count, output<T>(arguments) + index);
+        });
+      });
+    });
+  }
+
+  Operand result_;
+  Walk walk_;
+};
+
+// Concat and Split. Each row of the joined tensor is a row of every piece in turn.
+class JoinKernel final : public CpuKernel {
+ public:
+  JoinKernel(const Operand& joined, const std::vector<Operand>& pieces, int axis, bool joins)
+      : dtype_(joined.dtype), joins_(joins) {
+    for (int outer = 0; outer < axis; ++outer) rows_ *= joined.region[outer].size();
+    width_ = joined.size() / rows_;
+    for (const Operand& piece : pieces) widths_.push_back(piece.size() / rows_);
+  }
+
+  std::string name() const override { return "copy"; }
+
+ private:
+  void run(const KernelArguments& arguments, Team& team) const override {
+    with_bits(dtype_, [&]<typename T>(T) {
+      team.run_ranges(rows_, kGrain / width_, [&](Range rows) { copy_rows<T>(arguments, rows); });
+    });
+  }
+
+  template <typename T>
+  void copy_rows(const KernelArguments& arguments, Range rows) const {
+    for (int64_t row = rows.begin, joined = row * width_; row < rows.end; ++row) {
+      for (int piece = 0; piece < std::ssize(widths_); joined += widths_[piece++]) {
+        const int64_t width = widths_[piece];
+        if (joins_) {
+          copy_run(input<T>(arguments, piece) + row * width, 1, width, output<T>(arguments) + joined);
+        } else {
+          copy_run(input<T>(arguments, 0) + joined, 1, width, output<T>(arguments, piece) + row * width);
+        }
+      }
+    }
+  }
+
+  DType dtype_;
+  bool joins_;
+  int64_t rows_ = 1;
+  int64_t width_;
+  Shape widths_;
+};
+
+class CopyBoxKernel final : public CpuKernel {
+ public:
+  explicit CopyBoxKernel(const KernelRequest& request)
+      : box_(op_of<CopyBox>(request).box),
+        source_(request.inputs[0].region),
+        target_(request.outputs[0].region),
+        element_bytes_(size_of(request.inputs[0].dtype)) {}
+
+  std::string name() const override { return "copy"; }
+
+ private:
+  void run(const KernelArguments& arguments, Team& team) const override {
+    const auto copy = [&](const Region& box) {
+      copy_box(box, arguments.inputs[0], source_, arguments.outputs[0], target_, element_bytes_);
+    };
+    if (element_count(box_) <= kGrain) return copy(box_);
+    const auto axis = std::ranges::find_if(box_, [](Range range) { return range.size() > 1; }) - box_.begin();
+    const Range outer = box_[axis];
+    team.run_ranges(outer.size(), 4 * kGrain * outer.size() / element_count(box_), [&](Range slices) {
+      Region part = box_;
+      part[axis] = {outer.begin + slices.begin, outer.begin + slices.end};
+      copy(part);
+    });
+  }
+
+  Region box_;
+  Region source_;
+  Region target_;
+  int64_t element_bytes_;
+};
+
+}  // namespace
+
+KernelPtr make_transpose(const KernelRequest& request, const Device& /*device*/) {
+  return std::make_shared<TransposeKernel>(request);
+}
+
+KernelPtr make_concat(const KernelRequest& request, const Device& /*device*/) {
+  return std::make_shared<JoinKernel>(request.outputs[0], request.inputs, op_of<Concat>(request).axis, true);
+}
+
+KernelPtr make_split(const KernelRequest& request, const Device& /*device*/) {
+  return std::make_shared<JoinKernel>(request.inputs[0], request.outputs, op_of<Split>(request).axis, false);
+}
+
+KernelPtr make_copy_box(const KernelRequest& request, const Device& /*device*/) {
+  return std::make_shared<CopyBoxKernel>(request);
+}
+
+}  // namespace ortrain::cpu
