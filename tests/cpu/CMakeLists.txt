@@ -1,0 +1,3 @@
+find_package(hwy CONFIG REQUIRED)
+
+ortrain_tests(cpu ortrain_cpu ortrain_op_cases hwy::hwy)

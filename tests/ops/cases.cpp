@@ -1,0 +1,210 @@
+#include "tests/ops/cases.h"
+
+#include "ops/dropout.h"
+#include "ops/elementwise.h"
+#include "ops/matmul.h"
+#include "ops/movement.h"
+#include "ops/normalize.h"
+#include "ops/reduce.h"
+#include "ops/resample.h"
+#include "ops/update.h"
+#include "tests/ops/case_builder.h"
+
+namespace ortrain::testing {
+namespace {
+
+void add_formula(CaseBuilder& list, const std::string& name, const Shape& shape, std::vector<Tensor> inputs,
+                 const std::function<std::vector<Scalar>(Scalars)>& formula, bool differentiable = true,
+                 const std::vector<DType>& dtypes = {DType::f32}) {
+  Expression expression;
+  std::vector<Scalar> arguments;
+  for (int i = 0; i < std::ssize(inputs); ++i) arguments.push_back(Scalar::input(expression, i));
+  for (const Scalar& result : formula(arguments)) expression.results.push_back(result.term());
+  list.add("elementwise_" + name, Elementwise(expression, shape, dtypes), std::move(inputs), differentiable);
+}
+
+void add_opcodes(CaseBuilder& list) {
+#define NAMED(opcode) std::pair(#opcode, Opcode::opcode)
+  const Shape shape{3, 101};
+  for (const auto& named : {NAMED(negate), NAMED(abs), NAMED(sign), NAMED(floor), NAMED(ceil), NAMED(round),
+                            NAMED(sqrt), NAMED(exp), NAMED(log), NAMED(sin), NAMED(cos), NAMED(tanh), NAMED(erf),
+                            NAMED(sigmoid), NAMED(softplus), NAMED(rectify), NAMED(stop_gradient)}) {
+    const Opcode opcode = named.second;
+    const bool positive = opcode == Opcode::sqrt || opcode == Opcode::log;
+    const auto formula = [&](Scalars x) {
+      return std::vector{(x[0] * 2).apply(opcode, opcode == Opcode::rectify ? 0.25 : 0)};
+    };
+    add_formula(list, named.first, shape, {positive ? list.random(shape, 0.2F, 3) : list.distinct(shape)}, formula,
+                opcode != Opcode::stop_gradient);
+  }
+  for (const auto& named : {NAMED(add), NAMED(subtract), NAMED(multiply), NAMED(divide), NAMED(power), NAMED(maximum),
+                            NAMED(minimum), NAMED(less), NAMED(less_equal), NAMED(equal)}) {
+    Tensor a = list.random(shape, 0.5F, 1);
+    Tensor b = a;
+    const bool compares = named.second >= Opcode::less;
+    for (int64_t i = 0; i < b.size(); ++i) b.set(i, a.at(i) + (compares && i % 3 == 0 ? 0 : i % 2 == 0 ? 0.3 : -0.2));
+    add_formula(
+        list, named.first, shape, {a, b}, [&](Scalars x) { return std::vector{x[0].apply(named.second, x[1])}; },
+        !compares);
+  }
+#undef NAMED
+}
+
+void add_elementwise(CaseBuilder& list) {
+  add_opcodes(list);
+  add_formula(list, "select", {5, 7}, {list.distinct({5, 7}), list.random({1, 7}), list.random({5, 1})},
+              [](Scalars x) { return std::vector{(x[0] < 0).select(x[1], x[2])}; });
+  const Shape image{2, 7, 37, 19};
+  add_formula(list, "broadcasts", image,
+              {list.random(image), list.random({1, 1, 1, 19}), list.random({2, 1, 37, 1}), list.random({1, 1, 1, 1})},
+              [](Scalars x) { return std::vector{x[0] * x[1] + x[2] / (x[3] + 3)}; });
+  add_formula(list, "scalar", {}, {list.random({})}, [](Scalars x) { return std::vector{x[0] * x[0]}; });
+  add_formula(list, "swap", {700}, {list.random({700}), list.random({700})},
+              [](Scalars x) { return std::vector{x[1], x[0], x[0] - x[1]}; }, kDifferentiable,
+              {DType::f32, DType::f32, DType::f32});
+  add_formula(list, "double", {4, 80}, {list.random({4, 80}).converted(DType::f64), list.random({1, 80})},
+              [](Scalars x) { return std::vector{(x[0] + 1e6) - (x[1] + 1e6), x[0].apply(Opcode::exp)}; },
+              kDifferentiable, {DType::f32, DType::f64});
+  list.add("elementwise_fill", Elementwise({{{Opcode::constant, {}, 2.5}}, {0}}, {3, 100}, {DType::f32}), {});
+}
+
+void add_normalization(CaseBuilder& list, const std::string& name, const Shape& shape, Statistics statistics) {
+  const Shape small = statistics_shape(statistics, shape);
+  list.add("moments_" + name, Moments(statistics), {list.random(shape, 0, 3)}, kDifferentiable);
+  for (const Activation activation : {Activation{}, Activation{0}, Activation{0.1F}}) {
+    const std::string form = name + (activation.is_identity() ? "" : activation.slope == 0 ? "_relu" : "_leaky");
+    // Whole numbers against shifts near a half keep away from the kink.
+    Tensor x = list.random(shape, -3, 3);
+    for (float& value : x.floats()) value = std::round(value);
+    std::vector<Tensor> inputs{x, list.random(small, 0.9F, 1.1F), list.random(small, 0.4F, 0.6F)};
+    list.add("normalize_" + form, Normalize(activation), inputs, kDifferentiable);
+    inputs.insert(inputs.begin(), list.random(shape));
+    list.add("normalize_sums_" + form, NormalizeSums(activation), inputs);
+    list.add("normalize_gradient_frozen_" + form, NormalizeGradient(activation), inputs);
+    inputs.insert(inputs.end(), {list.random(small), list.random(small)});
+    list.add("normalize_gradient_" + form, NormalizeGradient(activation), inputs);
+  }
+}
+
+void add_reductions(CaseBuilder& list) {
+  const auto add = [&](const std::string& name, const Shape& shape, const std::vector<int>& axes) {
+    const bool small = element_count(shape) < 500;
+    list.add("sum_" + name, Reduce(Combiner::sum, axes), {list.random(shape, -1, 2)}, small);
+    list.add("max_" + name, Reduce(Combiner::max, axes), {list.distinct(shape)}, small);
+    list.add("min_" + name, Reduce(Combiner::min, axes), {list.distinct(shape)}, small);
+  };
+  add("classes", {2, 9, 8, 3}, {3});
+  add("long_rows", {5, 301}, {1});
+  add("bias", {2, 7, 5, 6}, {0, 1, 2});
+  add("everything", {3, 170, 151}, {0, 1, 2});
+  add("tall_and_narrow", {30011, 3}, {0});
+  add("wide", {2, 11, 1100}, {1});
+  add("alternate_axes", {3, 4, 5, 2, 3}, {0, 2, 4});
+  add("nothing", {4, 1, 5}, {1});
+  list.add("sum_double", Reduce(Combiner::sum, {0}), {list.random({9, 20}).converted(DType::f64)}, kDifferentiable);
+}
+
+void add_products(CaseBuilder& list) {
+  const auto add = [&](const std::string& name, MatMul op, const Shape& a, const Shape& b) {
+    list.add("matmul_" + name, op, {list.random(a), list.random(b)}, kDifferentiable);
+  };
+  add("plain", {false, false}, {71, 20}, {20, 33});
+  add("transposed_a", {true, false}, {2, 9, 70}, {2, 9, 5});
+  add("transposed_b", {false, true}, {2, 3, 6, 9}, {2, 3, 5, 9});
+  add("both_transposed_broadcast", {true, true}, {2, 1, 4, 7}, {1, 3, 5, 4});
+  add("vectors", {false, false}, {1, 50}, {50, 1});
+  add("outer", {true, true}, {1, 40}, {6, 1});
+}
+
+using Map = std::shared_ptr<const AxisMap>;
+
+Map picking(int64_t extent, const std::vector<int64_t>& sources) {
+  return std::make_shared<const AxisMap>(AxisMap::picking(extent, sources));
+}
+
+Map linear(int64_t from, int64_t to) {
+  AxisMap map(from);
+  for (int64_t i = 0; i < to; ++i) {
+    const double at = 1.0 * i * (from - 1) / (to - 1);
+    const auto left = static_cast<int64_t>(at);
+    const auto weight = static_cast<float>(at - left);
+    map.append({{left, 1 - weight}, {std::min(left + 1, from - 1), weight}});
+  }
+  return std::make_shared<const AxisMap>(map);
+}
+
+void add_resampling(CaseBuilder& list) {
+  const auto add = [&](const std::string& name, const Shape& shape, const Resample::Maps& maps, float fill = 0) {
+    list.add("resample_" + name, Resample(maps, fill), {list.random(shape)}, kDifferentiable);
+  };
+  const Map twice = picking(4, {0, 0, 1, 1, 2, 2, 3, 3});
+  const Map padded = picking(4, {-1, -1, 0, 1, 2, 3, -1});
+  add("nearest", {2, 4, 4, 20}, {nullptr, twice, twice, nullptr});
+  add("linear", {2, 17, 19, 16}, {nullptr, linear(17, 40), linear(19, 33), nullptr});
+  add("shrinking_one_channel", {1, 12, 11, 1}, {nullptr, linear(12, 5), linear(11, 4), nullptr});
+  add("trilinear", {1, 3, 4, 3, 2}, {nullptr, linear(3, 6), linear(4, 7), linear(3, 5), nullptr});
+  add("constant_padding", {2, 4, 4, 3}, {nullptr, padded, padded, nullptr}, 1.5F);
+  add("reflection", {3, 4}, {nullptr, picking(4, {2, 1, 0, 1, 2, 3, 2, 1})});
+  add("crop", {2, 6, 7, 5}, {nullptr, picking(6, {2, 3, 4}), picking(7, {1, 2, 3, 4}), nullptr});
+  add("channel_slice", {2, 4, 3, 6}, {nullptr, padded, nullptr, picking(6, {2, 3, 4})}, -2);
+  add("gather", {5, 8}, {picking(5, {4, 0, 0, 2}), nullptr});
+  list.add("resample_double", Resample({linear(5, 9), nullptr}), {list.random({5, 3}).converted(DType::f64)});
+}
+
+void add_movement(CaseBuilder& list) {
+  list.add("transpose_to_channels_last", Transpose({0, 2, 3, 1}), {list.random({2, 3, 90, 71})}, kDifferentiable);
+  list.add("transpose_runs", Transpose({1, 0, 2}), {list.random({4, 5, 12})}, kDifferentiable);
+  list.add("transpose_pixel_shuffle", Transpose({0, 1, 4, 2, 5, 3}), {list.random({2, 3, 4, 3, 2, 2})},
+           kDifferentiable);
+  list.add("transpose_double", Transpose({1, 0}), {list.random({4, 7}).converted(DType::f64)});
+  list.add("concat_channels", Concat(3),
+           {list.random({2, 5, 4, 3}), list.random({2, 5, 4, 16}), list.random({2, 5, 4, 1})}, kDifferentiable);
+  list.add("concat_rows", Concat(0), {list.random({2, 6}), list.random({5, 6})}, kDifferentiable);
+  list.add("split_channels", Split(2, {1, 12, 4}), {list.random({3, 5, 17})}, kDifferentiable);
+  list.add("split_rows", Split(0, {3, 2}), {list.random({5, 4, 2})}, kDifferentiable);
+  Tensor key({}, DType::i64);
+  key.integers()[0] = -0x123456789abcdefLL;
+  list.add("dropout", Dropout(0.3F, 7), {list.random({2, 30, 31, 20}), key}, kDifferentiable);
+}
+
+void add_update(CaseBuilder& list, const std::string& name, const UpdateRule& rule, const std::vector<Shape>& weights,
+                float gradient_scale = 0.5F) {
+  std::vector<Tensor> inputs{Tensor::filled({}, 0.1), Tensor::filled({}, gradient_scale),
+                             Tensor::filled({}, 3, DType::f64)};
+  for (const Shape& shape : weights) {
+    for (int i = 0; i < 2 + rule.slots(); ++i) inputs.push_back(list.random(shape, i == 3 ? 0.01F : -1));
+  }
+  list.add("update_" + name, Update(rule), inputs);
+}
+
+}  // namespace
+
+Signature OpCase::signature() const {
+  Signature result;
+  for (const Tensor& input : inputs) result.inputs.push_back(input.type());
+  result.outputs = op->infer(result.inputs);
+  return result;
+}
+
+std::vector<OpCase> op_cases() {
+  CaseBuilder list;
+  list.cases = window_cases();
+  add_elementwise(list);
+  add_normalization(list, "batch", {3, 6, 7, 21}, Statistics::per_channel);
+  add_normalization(list, "instance", {3, 4, 5, 3, 16}, Statistics::per_sample);
+  add_normalization(list, "features", {9, 5}, Statistics::per_channel);
+  add_normalization(list, "large", {3, 31, 30, 36}, Statistics::per_sample);
+  add_reductions(list);
+  add_products(list);
+  add_resampling(list);
+  add_movement(list);
+  using enum UpdateRule::Kind;
+  add_update(list, "sgd", {.kind = sgd, .weight_decay = 0.1F}, {{5, 7}});
+  add_update(list, "momentum", {.kind = momentum}, {{5, 7}});
+  add_update(list, "adam", {.kind = adam}, {{4, 3, 3, 5}});
+  add_update(list, "adamw_merged", {.kind = adam, .decoupled_weight_decay = 0.1F}, {{3}, {200, 190}, {1}, {17, 2}});
+  add_update(list, "skipped", {.kind = adam}, {{5, 7}, {2}}, NAN);
+  return list.cases;
+}
+
+}  // namespace ortrain::testing

@@ -1,0 +1,345 @@
+#include "tests/ops/reference.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "ops/dropout.h"
+#include "ops/elementwise.h"
+#include "ops/matmul.h"
+#include "ops/max_pool.h"
+#include "ops/movement.h"
+#include "ops/normalize.h"
+#include "ops/reduce.h"
+#include "ops/resample.h"
+#include "ops/update.h"
+#include "runtime/error.h"
+
+namespace ortrain::testing {
+namespace {
+
+using Index = Shape;
+
+void for_each_index(const Shape& shape, const std::function<void(const Index&)>& visit) {
+  Index index(shape.size());
+  for (int64_t left = element_count(shape); left > 0; --left) {
+    visit(index);
+    for (int64_t axis = std::ssize(shape) - 1; axis >= 0 && ++index[axis] == shape[axis]; --axis) index[axis] = 0;
+  }
+}
+
+struct Array {
+  explicit Array(const Shape& shape) : shape(shape), values(element_count(shape)) {}
+
+  // Axes of extent 1 broadcast.
+  int64_t offset(const Index& index) const {
+    int64_t result = 0;
+    for (size_t axis = 0; axis < shape.size(); ++axis) result = result * shape[axis] + index[axis] % shape[axis];
+    return result;
+  }
+  double& operator[](const Index& index) { return values[offset(index)]; }
+  const double& operator[](const Index& index) const { return values[offset(index)]; }
+
+  Shape shape;
+  std::vector<double> values;
+};
+
+using Arrays = std::vector<Array>;
+
+double activated(Activation activation, double x) { return x > 0 ? x : x * activation.slope; }
+
+// Calls visit(piece, index in it, index in the whole) for tensors that lie side by side along an axis.
+void for_each_joined(const Arrays& pieces, size_t axis,
+                     const std::function<void(size_t, const Index&, const Index&)>& visit) {
+  int64_t start = 0;
+  for (size_t piece = 0; piece < pieces.size(); start += pieces[piece++].shape[axis]) {
+    for_each_index(pieces[piece].shape, [&](const Index& i) {
+      Index joined = i;
+      joined[axis] += start;
+      visit(piece, i, joined);
+    });
+  }
+}
+
+Array joined(const Arrays& pieces, size_t axis) {
+  Shape shape = pieces[0].shape;
+  for (size_t piece = 1; piece < pieces.size(); ++piece) shape[axis] += pieces[piece].shape[axis];
+  Array result(shape);
+  for_each_joined(pieces, axis, [&](size_t piece, const Index& i, const Index& j) { result[j] = pieces[piece][i]; });
+  return result;
+}
+
+void split_into(const Array& x, size_t axis, Arrays& pieces) {
+  for_each_joined(pieces, axis, [&](size_t piece, const Index& i, const Index& j) { pieces[piece][i] = x[j]; });
+}
+
+Array seen(const Sources& sources, const Arrays& in, int first) {
+  Arrays pieces;
+  for (const Source& source : sources) {
+    Array& x = pieces.emplace_back(in[first]);
+    for_each_index(x.shape, [&](const Index& i) {
+      x[i] = activated(source.activation, source.affine ? x[i] * in[first + 1][i] + in[first + 2][i] : x[i]);
+    });
+    first += source.input_count();
+  }
+  return joined(pieces, pieces[0].shape.size() - 1);
+}
+
+// Calls visit(dense index, number of the tap) for the taps of the window at a strided index that are not padding.
+void for_each_tap(const Window& window, const Index& strided, const Shape& dense,
+                  const std::function<void(const Index&, int64_t)>& visit) {
+  Shape sizes;
+  for (const WindowAxis& axis : window) sizes.push_back(axis.size);
+  int64_t number = 0;
+  for_each_index(sizes, [&](const Index& tap) {
+    Index at = strided;
+    bool inside = true;
+    for (size_t i = 0; i < window.size(); ++i) {
+      at[i + 1] = strided[i + 1] * window[i].stride - window[i].pad + tap[i] * window[i].dilation;
+      inside = inside && at[i + 1] >= 0 && at[i + 1] < dense[i + 1];
+    }
+    if (inside) visit(at, number);
+    ++number;
+  });
+}
+
+// Calls visit(x, w, y) for every three elements that a convolution relates.
+template <typename Visit>
+void for_each_product(const Window& window, Array& x, Array& w, Array& y, Visit visit) {
+  const int64_t depth = w.shape.back();
+  const int64_t filters = w.shape.front();
+  const int64_t taps = std::ssize(w.values) / (filters * depth);
+  const int64_t filters_per_group = filters / (x.shape.back() / depth);
+  Shape pixels = y.shape;
+  pixels.back() = 1;
+  for_each_index(pixels, [&](const Index& strided) {
+    for_each_tap(window, strided, x.shape, [&](const Index& dense, int64_t tap) {
+      double* xs = &x[dense];
+      double* ys = &y[strided];
+      for (int64_t k = 0; k < filters; ++k) {
+        double* group = xs + k / filters_per_group * depth;
+        for (int64_t c = 0; c < depth; ++c) visit(group[c], w.values[(k * taps + tap) * depth + c], ys[k]);
+      }
+    });
+  });
+}
+
+void add_moments(const Array& x, Array& sums, Array& squares) {
+  for_each_index(x.shape, [&](const Index& i) {
+    sums[i] += x[i];
+    squares[i] += x[i] * x[i];
+  });
+}
+
+void compute(const Convolution& op, const Arrays& in, Arrays& out) {
+  Array source = seen(op.sources, in, 0);
+  Array weight = in[op.weight_input()];
+  const bool forward = op.direction == Convolution::Direction::forward;
+  Shape shape = out[0].shape;
+  shape.back() = forward ? weight.shape.front() : weight.shape.back() * op.groups;
+  Array result(shape);
+  if (forward) {
+    for_each_product(op.window, source, weight, result, [](double x, double w, double& y) { y += x * w; });
+  } else {
+    for_each_product(op.window, result, weight, source, [](double& x, double w, double y) { x += y * w; });
+  }
+  for_each_index(shape, [&](const Index& i) {
+    if (op.bias) result[i] += in[op.bias_input()].values[i.back()];
+    if (op.addend) result[i] += in[op.addend_input()][i];
+    result[i] = activated(op.activation, result[i]);
+  });
+  if (!op.split.empty()) return split_into(result, shape.size() - 1, out);
+  out[0] = result;
+  if (op.statistics != Statistics::none) add_moments(result, out[1], out[2]);
+}
+
+void compute(const ConvolutionWeightGradient& op, const Arrays& in, Arrays& out) {
+  Array dense = seen(op.dense, in, 0);
+  Array strided = seen(op.strided, in, op.first_strided_input());
+  for_each_product(op.window, dense, out[0], strided, [](double x, double& w, double y) { w += x * y; });
+}
+
+// Null if the window holds only padding.
+const double* first_maximum(const Window& window, const Array& x, const Index& strided) {
+  const double* best = nullptr;
+  for_each_tap(window, strided, x.shape, [&](const Index& i, int64_t /*tap*/) {
+    if (best == nullptr || x[i] > *best) best = &x[i];
+  });
+  return best;
+}
+
+void compute(const MaxPool& op, const Arrays& in, Arrays& out) {
+  const Array x = seen({op.source}, in, 0);
+  for_each_index(out[0].shape, [&](const Index& i) {
+    const double* best = first_maximum(op.window, x, i);
+    out[0][i] = best != nullptr ? *best : -INFINITY;
+  });
+}
+
+void compute(const MaxPoolGradient& op, const Arrays& in, Arrays& out) {
+  const Array x = seen({op.source}, in, 1);
+  if (op.addend) out[0] = in[op.addend_input()];
+  for_each_index(in[0].shape, [&](const Index& i) {
+    if (const double* best = first_maximum(op.window, x, i)) out[0].values[best - x.values.data()] += in[0][i];
+  });
+}
+
+void compute(const Moments& /*op*/, const Arrays& in, Arrays& out) { add_moments(in[0], out[0], out[1]); }
+
+void compute(const Normalize& op, const Arrays& in, Arrays& out) { out[0] = seen({{true, op.activation}}, in, 0); }
+
+double gated(const ChannelAffine& op, const Arrays& in, const Index& i) {
+  return in[0][i] * (in[1][i] * in[2][i] + in[3][i] > 0 ? 1 : op.activation.slope);
+}
+
+void compute(const NormalizeSums& op, const Arrays& in, Arrays& out) {
+  for_each_index(in[0].shape, [&](const Index& i) {
+    out[0][i] += gated(op, in, i) * in[1][i];
+    out[1][i] += gated(op, in, i);
+  });
+}
+
+void compute(const NormalizeGradient& op, const Arrays& in, Arrays& out) {
+  for_each_index(in[0].shape, [&](const Index& i) {
+    out[0][i] = gated(op, in, i) * in[2][i] + (in.size() > 4 ? in[1][i] * in[4][i] + in[5][i] : 0);
+  });
+}
+
+void compute(const Elementwise& op, const Arrays& in, Arrays& out) {
+  std::vector<double> values(op.expression.terms.size());
+  for_each_index(op.shape, [&](const Index& i) {
+    for (size_t index = 0; index < values.size(); ++index) {
+      const auto& [opcode, operands, immediate] = op.expression.terms[index];
+      values[index] = opcode == Opcode::input
+                          ? in[static_cast<size_t>(immediate)][i]
+                          : evaluate(opcode, values[operands[0]], values[operands[1]], values[operands[2]], immediate);
+    }
+    for (size_t index = 0; index < out.size(); ++index) out[index][i] = values[op.expression.results[index]];
+  });
+}
+
+void compute(const Reduce& op, const Arrays& in, Arrays& out) {
+  if (op.kind != Combiner::sum) std::ranges::fill(out[0].values, op.kind == Combiner::max ? -INFINITY : INFINITY);
+  for_each_index(in[0].shape, [&](const Index& i) { out[0][i] = combined(op.kind, out[0][i], in[0][i]); });
+}
+
+void compute(const MatMul& op, const Arrays& in, Arrays& out) {
+  const size_t rows = in[0].shape.size() - 2;
+  const auto element = [&](const Array& matrix, bool transposed, Index i, int64_t row, int64_t column) {
+    i[rows] = transposed ? column : row;
+    i[rows + 1] = transposed ? row : column;
+    return matrix[i];
+  };
+  for_each_index(out[0].shape, [&](const Index& i) {
+    for (int64_t k = 0; k < in[0].shape[op.transpose_a ? rows : rows + 1]; ++k) {
+      out[0][i] += element(in[0], op.transpose_a, i, i[rows], k) * element(in[1], op.transpose_b, i, k, i[rows + 1]);
+    }
+  });
+}
+
+void compute(const Resample& op, const Arrays& in, Arrays& out) {
+  for_each_index(out[0].shape, [&](const Index& i) {
+    Shape counts(i.size(), 1);
+    for (size_t axis = 0; axis < i.size(); ++axis) {
+      if (const auto& map = op.maps[axis]) counts[axis] = map->starts[i[axis] + 1] - map->starts[i[axis]];
+    }
+    if (element_count(counts) == 0) out[0][i] = op.fill;
+    for_each_index(counts, [&](const Index& choice) {
+      Index source = i;
+      double weight = 1;
+      for (size_t axis = 0; axis < i.size(); ++axis) {
+        if (!op.maps[axis]) continue;
+        const Tap tap = op.maps[axis]->taps[op.maps[axis]->starts[i[axis]] + choice[axis]];
+        source[axis] = tap.source;
+        weight *= tap.weight;
+      }
+      out[0][i] += weight * in[0][source];
+    });
+  });
+}
+
+void compute(const Reshape& /*op*/, const Arrays& in, Arrays& out) { out[0].values = in[0].values; }
+
+void compute(const Transpose& op, const Arrays& in, Arrays& out) {
+  for_each_index(in[0].shape, [&](const Index& i) { out[0][permuted(i, op.permutation)] = in[0][i]; });
+}
+
+void compute(const Concat& op, const Arrays& in, Arrays& out) { out[0] = joined(in, op.axis); }
+
+void compute(const Split& op, const Arrays& in, Arrays& out) { split_into(in[0], op.axis, out); }
+
+void compute(const Update& op, const Arrays& in, Arrays& out) {
+  const UpdateStep step(op.rule, in[0].values[0], in[1].values[0], in[2].values[0]);
+  const int count = op.outputs_per_weight();
+  for (size_t weight = 0; weight < out.size() / count; ++weight) {
+    const Array* from = &in[Update::kScalars + weight * op.inputs_per_weight()];
+    for (size_t i = 0; i < from->values.size(); ++i) {
+      float state[3] = {};
+      for (int slot = 0; slot < count; ++slot) state[slot] = from[1 + slot].values[i];
+      if (!step.skipped()) update_element(op.rule, step, from->values[i], state[0], state[1], state[2]);
+      for (int slot = 0; slot < count; ++slot) out[weight * count + slot].values[i] = state[slot];
+    }
+  }
+}
+
+template <typename... Ops>
+bool compute_as_one_of(const Op& op, const Arrays& in, Arrays& out) {
+  const auto attempt = [&](const auto* typed) {
+    if (typed != nullptr) compute(*typed, in, out);
+    return typed != nullptr;
+  };
+  return (attempt(dynamic_cast<const Ops*>(&op)) || ...);
+}
+
+}  // namespace
+
+double combined(Combiner kind, double a, double b) {
+  return kind == Combiner::sum ? a + b : kind == Combiner::max ? std::max(a, b) : std::min(a, b);
+}
+
+std::vector<Tensor> evaluate_reference(const Op& op, const std::vector<Tensor>& inputs) {
+  std::vector<TensorType> types;
+  Arrays in;
+  for (const Tensor& tensor : inputs) {
+    types.push_back(tensor.type());
+    in.emplace_back(tensor.shape());
+    for (int64_t i = 0; i < tensor.size(); ++i) in.back().values[i] = tensor.at(i);
+  }
+  std::vector<Tensor> outputs;
+  Arrays out;
+  for (const TensorType& type : op.infer(types)) {
+    outputs.emplace_back(type.shape, type.dtype);
+    out.emplace_back(type.shape);
+  }
+  if (const auto* dropout = dynamic_cast<const Dropout*>(&op)) {
+    // The key has more bits than a double.
+    const uint64_t key = subkey(inputs[1].integers()[0], dropout->salt);
+    for (int64_t i = 0; i < inputs[0].size(); ++i)
+      out[0].values[i] = in[0].values[i] * dropout_factor(key, i, dropout->rate);
+  } else if (!compute_as_one_of<Convolution, ConvolutionWeightGradient, MaxPool, MaxPoolGradient, Moments, Normalize,
+                                NormalizeSums, NormalizeGradient, Elementwise, Reduce, MatMul, Resample, Reshape,
+                                Transpose, Concat, Split, Update>(op, in, out)) {
+    bug("{} has no reference", op.name());
+  }
+  for (size_t index = 0; index < out.size(); ++index) {
+    for (int64_t i = 0; i < outputs[index].size(); ++i) outputs[index].set(i, out[index].values[i]);
+  }
+  return outputs;
+}
+
+std::vector<Tensor> evaluate_reference(const Graph& graph, const NamedTensors& given) {
+  std::vector<Tensor> values(graph.values.size());
+  for (size_t id = 0; id < values.size(); ++id) {
+    const Value& value = graph.values[id];
+    if (value.kind == ValueKind::constant) values[id] = *value.constant;
+    if (value.kind == ValueKind::input || value.kind == ValueKind::variable) values[id] = given.at(value.name);
+  }
+  for (const Node& node : graph.nodes) {
+    std::vector<Tensor> inputs;
+    for (ValueId input : node.inputs) inputs.push_back(values[input]);
+    std::vector<Tensor> outputs = evaluate_reference(*node.op, inputs);
+    for (size_t index = 0; index < outputs.size(); ++index) values[node.outputs[index]] = std::move(outputs[index]);
+  }
+  return values;
+}
+
+}  // namespace ortrain::testing
