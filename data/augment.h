@@ -25,6 +25,9 @@ struct Augmentation {
   static std::string_view help();
 };
 
+// A draw from the standard normal distribution; see runtime/random.h.
+float gaussian(uint64_t key, uint64_t counter);
+
 // The same key gives the same sample. Geometry changes the target only if that is an image too.
 Sample augmented(const Sample& sample, const Augmentation& augmentation, bool target_is_mask, uint64_t key);
 

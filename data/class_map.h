@@ -16,6 +16,8 @@ Label label_of(Colour colour);  // A grey colour is its level.
 Colour colour_of(Label label);
 std::string format_label(Label label);  // "127", "#00ff00"
 Label parse_label(std::string_view label);
+// The largest difference in any of red, green and blue.
+int64_t distance(Label a, Label b);
 
 struct ClassMap {
   static constexpr int kIgnored = -1;
@@ -30,7 +32,7 @@ struct ClassMap {
 
   std::vector<Class> classes;  // A model with one output channel has two: background and foreground.
   std::vector<Label> ignored;
-  bool nearest = false;         // Masks are lossy or smoothed: an unknown label counts as the closest known one.
+  bool nearest = false;          // Masks are lossy or smoothed: an unknown label counts as the closest known one.
   bool palette_colours = false;  // Palettes differ between files, so their colours count and not their indices.
 
   // The class of a label, kIgnored or kUnknown.

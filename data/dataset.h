@@ -27,7 +27,14 @@ struct Sample {
   Raster target;
   // The target's shape with one channel: 1 where a pixel counts, 0 where it is ignored or padding. Absent if all count.
   Raster weight;
+
+  Raster weight_or_ones() const {
+    return weight ? weight : constant(target.shape().empty() ? Shape{} : with_channels(target.extent(), 1), 1);
+  }
 };
+
+// How many times larger than its image a target is on each axis, as in super-resolution; 0 if it is no whole multiple.
+int64_t magnification(const Shape& image, const Shape& target);
 
 // Copies share their images, and may be used from several threads.
 class Dataset {
@@ -45,6 +52,8 @@ class Dataset {
   Sample sample(int64_t index) const;
   // The same before mean and deviation, for augmentation and for showing.
   Sample plain_sample(int64_t index) const;
+  // Applies them to what was made of that sample's input.
+  Raster standardise(int64_t index, const Raster& input) const;
 
   const DatasetOptions& options() const;
   // Absent if the targets are values or probabilities.

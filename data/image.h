@@ -39,7 +39,7 @@ struct Image {
 Raster values_of(const Image& image);
 
 struct Preparation {
-  int64_t channels = 0;  // The model's, to which grey and colour are adapted; 0 keeps the image's.
+  int64_t channels = 0;     // The model's, to which grey and colour are adapted; 0 keeps the image's.
   std::vector<float> mean;  // One value, or one a channel.
   std::vector<float> std;
   Shape resize;                      // An extent, or empty.
@@ -49,7 +49,7 @@ struct Preparation {
 // The two halves of prepare(), between which augmentation goes: values, channels and size; then mean and deviation.
 Raster adapted(const Image& image, const Preparation& preparation);
 Raster standardised(const Raster& image, const Preparation& preparation);
-// What the model is fed.
+// What the model is fed. Tensors are never rescaled, so they get no mean and deviation.
 Raster prepare(const Image& image, const Preparation& preparation);
 
 }  // namespace ortrain::data

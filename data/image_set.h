@@ -22,6 +22,7 @@ struct Item {
   Shape shape;  // Of Image::stored.
   // Decodes a PNG, JPEG, BMP or GIF, each time; the other formats are read by region later. Safe from any thread.
   std::function<Image()> open;
+  bool is_tensor = false;
 
   Shape extent() const { return shape.empty() ? shape : Shape(shape.begin(), shape.end() - 1); }
   // The file's name without its extension, and with the page if it has several: "scan", "stack_007".
@@ -30,14 +31,16 @@ struct Item {
 
 using ImageSet = std::vector<Item>;
 
-// The image files of a folder in natural order, without hidden files, annotations and other litter.
+// The name without its extension, of which .nii.gz is one.
+std::string stem_of(const std::filesystem::path& file);
+
+// The image files of a folder in natural order, without hidden files, annotations and other litter. Never empty.
 std::vector<std::filesystem::path> list_image_files(const std::filesystem::path& folder);
 
 // The samples of a folder or of one file. Reads headers only, and never gives an empty set.
 ImageSet open_images(const std::filesystem::path& path, const Layout& layout);
 // The samples of a tensor in the model's own layout, under the rules for a .npy file.
 ImageSet images_of(Tensor tensor, const Layout& layout, const std::string& name = "array");
-ImageSet images_of(const Image& tensor, const Layout& layout);
 
 // A whole .npy file as it is, of any rank.
 Raster open_npy(const std::filesystem::path& path);

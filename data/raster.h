@@ -39,6 +39,16 @@ Shape with_channels(Shape extent, int64_t channels);
 // Cuts a region into boxes of at most `elements`, in row-major order. The last axis is never cut.
 void for_each_piece(const Region& region, int64_t elements, const std::function<void(const Region&)>& visit);
 
+// Calls `visit` for each unbroken run of `region` in a packed tensor of `shape`, in order, with its place in elements.
+void for_each_run(const Region& region, const Shape& shape,
+                  const std::function<void(int64_t offset, int64_t count)>& visit);
+
+// A view whose `region` is computed from the box `needs(region)` of its source. Large regions are worked in pieces, so
+// a chain of views takes a few MiB whatever is asked of it.
+using Needs = std::function<Region(const Region& region)>;
+using Compute = std::function<void(const Region& region, const Region& box, const float* from, float* to)>;
+Raster derived(const Raster& source, Shape shape, Needs needs, Compute compute);
+
 // What lies beyond the edges of a b c d: reflect c b|a b c d, nearest a a|a b c d, wrap c d|a b c d, constant zeros.
 enum class Fill { reflect, nearest, wrap, constant };
 
@@ -59,7 +69,7 @@ Raster slice(const Raster& source, int64_t index);
 // Adds an axis of size 1 before `axis`.
 Raster with_axis(const Raster& source, int axis);
 
-// Turns each pixel's channels into `channels` others.
+// Turns each pixel's channels into `channels` others. A scalar counts as one pixel.
 using PixelMap = std::function<void(const float* from, float* to, int64_t pixels)>;
 Raster mapped(const Raster& source, int64_t channels, PixelMap map);
 

@@ -31,6 +31,23 @@ struct OutputOptions {
   std::shared_ptr<const Placement> placement;  // Image::placement of the input, if the output has its size.
 };
 
+// The class that a pixel of a model's output stands for.
+class Classifier {
+ public:
+  Classifier(int64_t channels, const OutputOptions& options);
+  int64_t classes() const { return channels_ == 1 ? 2 : channels_; }
+  int operator()(const float* pixel) const;
+
+ private:
+  int64_t channels_;
+  float boundary_;
+};
+
+// A pixel with values from 0 to 1 as it is shown: its first channel in grey, or its first three in colour.
+Colour shown_colour(std::span<const float> pixel);
+// The same under the colour of a class. The background stays clear.
+Colour tinted(Colour colour, int index);
+
 // Whether create_image() knows the extension: .png, .jpg, .tif, .tiff, .nii or .nii.gz.
 bool is_image_name(const std::filesystem::path& path);
 // What suits an output made from `input`: the input's own kind for TIFF and NIfTI, else ".png", or ".tif" for numbers.

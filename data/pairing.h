@@ -1,0 +1,25 @@
+// Which mask goes with which image, by their names.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+namespace ortrain::data {
+
+using Files = std::vector<std::filesystem::path>;
+
+struct Pairing {
+  std::vector<std::pair<std::filesystem::path, std::filesystem::path>> pairs;  // In the order of the images.
+  Files lone_images;
+  Files lone_masks;
+};
+
+// Equal names come first, whatever their case and extension; then names that are equal without words such as "img" and
+// "mask". If that pairs nothing, what all the names of each side have in common is left out.
+Pairing pair_by_name(const Files& images, const Files& masks);
+
+// The images and the masks of a folder that holds both: masks have such a word in their names, or else the more
+// exact format of two files with one name.
+std::pair<Files, Files> tell_masks_apart(const Files& files);
+
+}  // namespace ortrain::data
