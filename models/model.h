@@ -45,6 +45,7 @@ struct Port {
 
   bool is_image() const { return layout != Layout::other; }
   int spatial_rank() const { return is_image() ? static_cast<int>(example.size()) - 2 : 0; }
+  Shape example_size() const { return is_image() ? Shape(example.begin() + 1, example.end() - 1) : Shape{}; }
   int64_t channels() const { return example.empty() ? 1 : example.back(); }
   std::vector<int> to_users() const { return inverse_permutation(to_ours); }
 };

@@ -1,0 +1,5 @@
+find_package(Protobuf CONFIG REQUIRED)
+find_package(ONNX REQUIRED)
+
+ortrain_folder(models ortrain_ops)
+target_link_libraries(ortrain_models PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)

@@ -1,0 +1,147 @@
+#include "models/model.h"
+
+#include <algorithm>
+
+#include "models/export_notes.h"
+#include "models/lowering.h"
+#include "models/onnx_file.h"
+#include "models/operators/operators.h"
+#include "models/ports.h"
+#include "models/repairs.h"
+#include "runtime/error.h"
+
+namespace ortrain {
+namespace {
+
+constexpr int64_t kOldestOpset = 7;
+
+void require_sensible(const LoadOptions& options) {
+  if (!(options.dropout >= 0 && options.dropout < 1)) {
+    fail("the dropout rate is {}, and must be at least 0 and below 1", options.dropout);
+  }
+  if (options.bn_momentum && !(*options.bn_momentum >= 0 && *options.bn_momentum <= 1)) {
+    fail("BatchNorm's momentum is {}, and must lie between 0 and 1", *options.bn_momentum);
+  }
+}
+
+std::vector<std::string> chosen_outputs(const OnnxGraph& graph, const std::vector<std::string>& wanted) {
+  std::vector<std::string> all;
+  std::string listed;
+  for (const OnnxPort& output : graph.outputs) {
+    listed += text("{}'{}'", all.empty() ? "" : ", ", output.name);
+    all.push_back(output.name);
+  }
+  for (const std::string& name : wanted) {
+    if (std::ranges::count(all, name) == 0) fail("it has no output '{}', only {}", name, listed);
+  }
+  return wanted.empty() ? all : wanted;
+}
+
+// After every change to the nodes.
+void analyse(ImportedModel& model) {
+  model.nodes = nodes_needed_for(model.onnx.graph, model.wanted_outputs);
+  model.roles = find_roles(model.onnx.graph, model.nodes);
+}
+
+void repair(ImportedModel& model, const LoadOptions& options) {
+  OnnxGraph& graph = model.onnx.graph;
+  if (options.bn_momentum) set_batch_norm_momentum(graph, *options.bn_momentum);
+  if (const int64_t copies = untie_tensors(graph, model.roles); copies > 0) {
+    model.notes.push_back(
+        text("The exporter merged tensors that happened to be equal, as the biases and scales of a "
+             "fresh model are. Untied {} of them, so that each layer trains its own.",
+             copies));
+    analyse(model);
+  }
+  if (options.restore_biases) {
+    model.notes.push_back(text("Gave {} layers a bias of zeros.", restore_biases(graph, model.roles)));
+    analyse(model);
+  }
+  if (options.dropout > 0) {
+    const int64_t added = insert_dropout(model.onnx, model.roles, options.dropout);
+    model.notes.push_back(text("Put dropout of {} after {} blocks.", options.dropout, added));
+    analyse(model);
+  }
+}
+
+void import_model(ImportedModel& model, const LoadOptions& options) {
+  OnnxGraph& graph = model.onnx.graph;
+  if (graph.inputs.empty() || graph.outputs.empty()) fail("its graph has no input or no output. Export it again");
+  sort_nodes(graph);
+  model.wanted_outputs = chosen_outputs(graph, options.outputs);
+  require_supported(nodes_needed_for(graph, model.wanted_outputs));
+  if (model.onnx.opset < kOldestOpset) {
+    fail("it uses opset {}, and the oldest supported is {}. Export it again with a newer one", model.onnx.opset,
+         kOldestOpset);
+  }
+  set_for_inference(graph);
+  analyse(model);
+  repair(model, options);
+  std::ranges::copy(export_notes(model.onnx), std::back_inserter(model.notes));
+  apply_globs(model.roles, options.freeze, options.unfreeze);
+  if (options.reinitialize) reinitialize(graph, model.roles, options.seed);
+  find_ports(model);
+}
+
+}  // namespace
+
+Model::Model(const std::filesystem::path& file, const LoadOptions& options) {
+  require_sensible(options);
+  try {
+    imported_ = std::make_unique<ImportedModel>(ImportedModel{read_onnx(file)});
+    import_model(*imported_, options);
+  } catch (const Error& error) {
+    fail("{}: {}", file.string(), error.what());
+  }
+}
+
+Model::~Model() = default;
+Model::Model(Model&& other) noexcept = default;
+Model& Model::operator=(Model&& other) noexcept = default;
+
+const std::vector<std::string>& Model::notes() const { return imported_->notes; }
+const std::vector<Port>& Model::inputs() const { return imported_->inputs; }
+const std::vector<Port>& Model::outputs() const { return imported_->outputs; }
+const Metadata& Model::metadata() const { return imported_->onnx.metadata; }
+
+BoundModel Model::bind(const std::vector<Shape>& input_shapes, Mode mode) const {
+  return Lowering(*imported_, input_shapes, mode).finish();
+}
+
+std::vector<std::string> Model::variable_names() const {
+  std::vector<std::string> names;
+  for (const auto& [name, role] : imported_->roles) {
+    if (role.is_variable()) names.push_back(name);
+  }
+  return names;
+}
+
+NamedTensors Model::take_variables() {
+  NamedTensors variables;
+  for (const std::string& name : variable_names()) {
+    const std::shared_ptr<Tensor> elements = std::move(imported_->onnx.graph.initializers.at(name).elements);
+    check(elements != nullptr, "the variables of a model were taken twice");
+    Tensor arranged = elements->transposed(imported_->roles.at(name).order);
+    variables[name] = arranged.dtype() == DType::f32 ? std::move(arranged) : arranged.converted(DType::f32);
+  }
+  return variables;
+}
+
+void Model::save(const std::filesystem::path& file, const std::function<Tensor(const std::string&)>& variable,
+                 const Metadata& metadata) const {
+  OnnxModel saved = imported_->onnx;
+  for (const auto& [key, value] : metadata) saved.metadata[key] = value;
+  for (const std::string& name : variable_names()) saved.graph.initializers.at(name).elements = nullptr;
+  write_onnx(file, saved, [&](const std::string& name) {
+    const AxisOrder& order = imported_->roles.at(name).order;
+    const Tensor elements = variable(name);
+    const Shape expected = permuted(saved.graph.initializers.at(name).shape, order);
+    if (elements.shape() != expected) {
+      fail("the variable '{}' has shape {}, and the model needs {}", name, to_string(elements.shape()),
+           to_string(expected));
+    }
+    return elements.transposed(inverse_permutation(order));
+  });
+}
+
+}  // namespace ortrain
