@@ -46,7 +46,7 @@ class Session {
   // One whole run on tensors in memory, giving the outputs by name.
   NamedTensors run(const Plan& plan, const NamedTensors& inputs);
   // One run with every instruction timed.
-  std::vector<Timing> run_timed(const Plan& plan, Feed feed);
+  std::vector<Timing> run_timed(const Plan& plan, const Feed& feed);
 
   // These wait for all runs. Among several processes, all must make the same calls.
   std::vector<std::string> variable_names() const;

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "runtime/error.h"
+
 namespace ortrain {
 
 const char* name_of(Precision precision) {
@@ -20,5 +22,7 @@ KernelRequest request_part(OpPtr op, const Signature& signature, const Domain& d
   }
   return request;
 }
+
+void Backend::exchange(const std::vector<Transfer>& /*transfers*/) { bug("one process has nobody to exchange with"); }
 
 }  // namespace ortrain

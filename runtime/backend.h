@@ -135,6 +135,16 @@ struct CollectiveTensor {
   Combiner combiner = Combiner::sum;
 };
 
+// One end of a copy between devices of different processes.
+struct Transfer {
+  int device = 0;  // Of this process.
+  int peer = 0;
+  bool sends = false;
+  Stream* stream = nullptr;
+  void* data = nullptr;
+  int64_t bytes = 0;
+};
+
 // Devices are numbered by their position in devices().
 class Backend {
  public:
@@ -159,6 +169,11 @@ class Backend {
   // Every member ends with the same bits. Members come in ascending order of device.
   virtual void all_reduce(const std::vector<CollectiveTensor>& tensors,
                           const std::vector<CollectiveMember>& members) = 0;
+
+  // Only a back end of several processes needs these. Transfers between two devices pair up in order, and all of one
+  // call proceed together. broadcast() blocks, and replaces host bytes with those of the given rank.
+  virtual void exchange(const std::vector<Transfer>& transfers);
+  virtual void broadcast(void* /*data*/, int64_t /*bytes*/, int /*from_rank*/) {}
 };
 
 }  // namespace ortrain

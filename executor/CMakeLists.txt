@@ -1,0 +1,1 @@
+ortrain_folder(executor ortrain_ops)

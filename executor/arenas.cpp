@@ -1,0 +1,163 @@
+#include "executor/arenas.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/error.h"
+
+namespace ortrain {
+namespace {
+
+std::vector<std::pair<int, int64_t>> places(const Program& program, const VariableSlot& slot) {
+  std::vector<std::pair<int, int64_t>> result;
+  for (int buffer : slot.buffers) result.emplace_back(program.buffers[buffer].device, program.buffers[buffer].offset);
+  return result;
+}
+
+}  // namespace
+
+Arenas::Arenas(Backend& backend, NamedTensors variables, std::filesystem::path spill_directory)
+    : backend_(backend),
+      spill_directory_(std::move(spill_directory)),
+      devices_(backend.devices().size()),
+      waiting_(std::move(variables)) {}
+
+std::byte* Arenas::address(const Span& span) const {
+  if (span.bytes == 0) return nullptr;
+  const Buffer& buffer = program_->buffers[span.buffer];
+  const DeviceMemory& device = devices_[buffer.device];
+  return (buffer.tier == Tier::device ? device.own : device.host).memory.get() + buffer.offset + span.offset;
+}
+
+// Every process tracks every device's size, so that all evict their variables together.
+bool Arenas::must_grow(const Program& program) const {
+  for (int device = 0; device < std::ssize(devices_); ++device) {
+    if (program.arena(device, Tier::device) > devices_[device].own.bytes) return true;
+  }
+  return false;
+}
+
+void Arenas::evict_variables(const Program& next) {
+  std::map<std::string, const VariableSlot*> staying;
+  const bool keeps_memory = !must_grow(next);
+  for (const VariableSlot& slot : next.variables) {
+    const auto found = resident_.find(slot.name);
+    if (keeps_memory && found != resident_.end() && found->second->type == slot.type &&
+        places(*program_, *found->second) == places(next, slot)) {
+      staying[slot.name] = &slot;
+    }
+  }
+  for (const auto& [name, slot] : resident_) {
+    if (!staying.contains(name)) waiting_[name] = variable(name);
+  }
+  resident_ = std::move(staying);
+}
+
+// The old memory goes before the new is taken, or the two together could pass the budget.
+void Arenas::grow(const Program& program) {
+  for (int index = 0; index < std::ssize(devices_); ++index) {
+    DeviceMemory& device = devices_[index];
+    if (const int64_t bytes = program.arena(index, Tier::device); bytes > device.own.bytes) {
+      device.own = {};
+      device.own = {is_own(index) ? backend_.allocate(index, bytes) : nullptr, bytes};
+    }
+    if (!is_own(index)) continue;
+    if (const int64_t bytes = program.arena(index, Tier::host); bytes > device.host.bytes) {
+      device.host = {};
+      device.host = {backend_.allocate_host(bytes), bytes};
+    }
+    if (const int64_t bytes = program.arena(index, Tier::disk); bytes > (device.disk ? device.disk->bytes() : 0)) {
+      device.disk = nullptr;
+      device.disk = std::make_unique<SpillFile>(spill_directory_, bytes);
+    }
+  }
+}
+
+void Arenas::load(std::shared_ptr<const Program> program) {
+  for (const VariableSlot& slot : program->variables) {
+    const auto waiting = waiting_.find(slot.name);
+    const auto resident = resident_.find(slot.name);
+    const TensorType& held = waiting != waiting_.end()     ? waiting->second.type()
+                             : resident != resident_.end() ? resident->second->type
+                                                           : slot.type;
+    if (held != slot.type) {
+      fail("the variable '{}' is {} {}, but the model needs {} {}", slot.name, name_of(held.dtype),
+           to_string(held.shape), name_of(slot.type.dtype), to_string(slot.type.shape));
+    }
+  }
+  evict_variables(*program);
+  program_ = std::move(program);
+  grow(*program_);
+  for (const VariableSlot& slot : program_->variables) {
+    if (!resident_.try_emplace(slot.name, &slot).second) continue;
+    auto entry = waiting_.extract(slot.name);
+    set_variable(slot.name, entry ? std::move(entry.mapped()) : Tensor(slot.type.shape, slot.type.dtype));
+  }
+  for (const ConstantSlot& constant : program_->constants) upload(constant.buffer, *constant.tensor);
+}
+
+void Arenas::upload(int buffer, const Tensor& tensor) {
+  const int device = program_->buffers[buffer].device;
+  if (!is_own(device)) return;
+  std::byte* target = address({buffer, 0, tensor.bytes()});
+  if (backend_.devices()[device].shares_host_memory) {
+    std::memcpy(target, tensor.data(), tensor.bytes());
+    return;
+  }
+  const Memory staging = backend_.allocate_host(tensor.bytes());
+  std::memcpy(staging.get(), tensor.data(), tensor.bytes());
+  const std::unique_ptr<Stream> stream = backend_.make_stream(device);
+  stream->copy(target, device, staging.get(), kHost, tensor.bytes());
+  stream->synchronize();
+}
+
+void Arenas::download(int buffer, Tensor& tensor) {
+  const int device = program_->buffers[buffer].device;
+  const std::byte* source = address({buffer, 0, tensor.bytes()});
+  if (backend_.devices()[device].shares_host_memory) {
+    std::memcpy(tensor.data(), source, tensor.bytes());
+    return;
+  }
+  const Memory staging = backend_.allocate_host(tensor.bytes());
+  const std::unique_ptr<Stream> stream = backend_.make_stream(device);
+  stream->copy(staging.get(), kHost, source, device, tensor.bytes());
+  stream->synchronize();
+  std::memcpy(tensor.data(), staging.get(), tensor.bytes());
+}
+
+std::vector<std::string> Arenas::variable_names() const {
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : waiting_) names.push_back(name);
+  for (const auto& [name, slot] : resident_) names.push_back(name);
+  std::ranges::sort(names);
+  return names;
+}
+
+Tensor Arenas::variable(const std::string& name) {
+  if (const auto found = waiting_.find(name); found != waiting_.end()) return found->second;
+  if (!resident_.contains(name)) fail("there is no variable named '{}'", name);
+  const VariableSlot& slot = *resident_[name];
+  Tensor tensor(slot.type.shape, slot.type.dtype);
+  const auto device_of = [&](int buffer) { return program_->buffers[buffer].device; };
+  const auto own = std::ranges::find_if(slot.buffers, [&](int buffer) { return is_own(device_of(buffer)); });
+  if (own != slot.buffers.end()) download(*own, tensor);
+  if (slot.buffers.size() < devices_.size()) {
+    backend_.broadcast(tensor.data(), tensor.bytes(), backend_.devices()[device_of(slot.buffers[0])].rank);
+  }
+  return tensor;
+}
+
+void Arenas::set_variable(const std::string& name, Tensor value) {
+  const auto found = resident_.find(name);
+  if (found == resident_.end()) {
+    waiting_[name] = std::move(value);
+    return;
+  }
+  if (value.type() != found->second->type) {
+    fail("the variable '{}' is {}, and cannot be given a tensor of {}", name, to_string(found->second->type.shape),
+         to_string(value.shape()));
+  }
+  for (int buffer : found->second->buffers) upload(buffer, value);
+}
+
+}  // namespace ortrain

@@ -1,0 +1,138 @@
+#include "executor/budget.h"
+
+#include <algorithm>
+
+#include "executor/assign_memory.h"
+#include "executor/fuse.h"
+#include "executor/recompute.h"
+#include "executor/streaming.h"
+#include "runtime/error.h"
+#include "runtime/units.h"
+
+namespace ortrain {
+namespace {
+
+// Each rung of the streamed ladder is estimated to take at most this share of the one before.
+constexpr double kRung = 0.93;
+// An estimate leaves out workspaces and gaps, so a program is never this much smaller than its estimate.
+constexpr double kLeastShareOfEstimate = 0.9;
+constexpr int kRecomputeRungs = 3;
+
+int64_t workspace_limit(double peak) { return std::max(kMiB, static_cast<int64_t>(peak / 8)); }
+
+double weighted_peak(const Program& program, const std::vector<double>& weights) {
+  double peak = 0;
+  for (int device = 0; device < std::ssize(weights); ++device) {
+    peak = std::max(peak, static_cast<double>(program.arena(device, Tier::device)) * weights[device]);
+  }
+  return peak;
+}
+
+void note_streaming(const Graph& graph, const Staging& staging, std::vector<std::string>& notes) {
+  const auto streamed = std::ranges::count_if(staging.stages, [](const Stage& stage) { return stage.pieces > 1; });
+  if (streamed > 0) {
+    notes.push_back(text("To fit, {} stages run in pieces, up to {} each.", streamed,
+                         std::ranges::max(staging.stages, {}, &Stage::pieces).pieces));
+  }
+  for (Tier tier : {Tier::host, Tier::disk}) {
+    int64_t bytes = 0;
+    int count = 0;
+    for (ValueId value = 0; value < std::ssize(graph.values); ++value) {
+      if (staging.tiers[value] != tier || graph.values[value].kind != ValueKind::computed) continue;
+      bytes += graph.bytes(value);
+      ++count;
+    }
+    if (count > 0) {
+      notes.push_back(text("To fit, {} tensors ({}) wait {}.", count, format_bytes(bytes),
+                           tier == Tier::host ? "in host memory" : "on disk"));
+    }
+  }
+}
+
+}  // namespace
+
+struct Compiler::Placed {
+  Graph graph;
+  GraphAxes axes;
+  Placement placement;
+  std::vector<std::string> notes;
+};
+
+bool Budgets::admit(const Program& program) const {
+  for (int device = 0; device < std::ssize(devices); ++device) {
+    if (program.arena(device, Tier::device) > devices[device]) return false;
+  }
+  return true;
+}
+
+Graph finish_graph(Graph graph, const Owners& owners, Precision precision) {
+  (void)precision;
+  return merge_updates(fuse_statistics(std::move(graph)), owners);
+}
+
+Compiler::Compiler(const Graph& fused, Backend& backend, Grid grid, Owners owners)
+    : fused_(fused), backend_(backend), grid_(std::move(grid)), owners_(std::move(owners)) {}
+
+Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed) const {
+  Placed placed{finish_graph(recompute_values(fused_, recomputed), owners_, backend_.options().precision)};
+  placed.axes = trace_axes(placed.graph);
+  placed.placement = partition(placed.graph, placed.axes, grid_, owners_);
+  const std::vector<std::string> gathering = gathering_layers(placed.graph, placed.axes, grid_);
+  if (!gathering.empty() && owners_.layers.empty()) {
+    placed.notes.push_back(text("'{}'{} needs a split axis whole, so its input is gathered on each device.",
+                                gathering[0],
+                                gathering.size() > 1 ? text(" (like {} more layers)", gathering.size() - 1) : ""));
+  }
+  const Uses uses(fused_);
+  std::string layers;
+  for (ValueId value : recomputed) layers += (layers.empty() ? "" : ", ") + fused_.nodes[uses.producer[value]].layer;
+  if (!layers.empty()) placed.notes.push_back(text("To fit, {} layers are recomputed: {}.", recomputed.size(), layers));
+  return placed;
+}
+
+Attempt Compiler::attempt(const Placed& placed, const Staging& staging, const LoweringOptions& options) const {
+  Attempt result{lower(placed.graph, placed.axes, placed.placement, staging, backend_, options), placed.notes};
+  share_buffers(result.program);
+  assign_memory(result.program);
+  note_streaming(placed.graph, staging, result.notes);
+  return result;
+}
+
+Attempt Compiler::unconstrained() const {
+  const Placed placed = place({});
+  return attempt(placed, one_node_a_stage(placed.graph), {});
+}
+
+Attempt Compiler::constrained(const Budgets& budgets) const {
+  const auto largest = static_cast<double>(std::ranges::max(budgets.devices));
+  std::vector<double> weights;
+  for (int64_t budget : budgets.devices) weights.push_back(largest / static_cast<double>(std::max<int64_t>(budget, 1)));
+  Attempt leanest = unconstrained();
+  const auto fits = [&](Attempt next) {
+    const bool admitted = budgets.admit(next.program);
+    if (admitted || weighted_peak(next.program, weights) < weighted_peak(leanest.program, weights))
+      leanest = std::move(next);
+    return admitted;
+  };
+  if (budgets.admit(leanest.program)) return leanest;
+
+  const std::vector<ValueId> recomputable = recomputable_values(fused_);
+  const LoweringOptions frugal{false, workspace_limit(weighted_peak(leanest.program, weights))};
+  Placed placed;
+  for (int rung = 0; rung <= (recomputable.empty() ? 0 : kRecomputeRungs); ++rung) {
+    placed = place({recomputable.begin(), recomputable.begin() + std::ssize(recomputable) * rung / kRecomputeRungs});
+    if (fits(attempt(placed, one_node_a_stage(placed.graph), frugal))) return leanest;
+  }
+
+  StreamingSearch search(placed.graph, placed.axes, placed.placement, backend_.devices(), weights, budgets.host_bytes);
+  double last_rung = search.peak();
+  for (bool more = true; more;) {
+    while (more && search.peak() > kRung * last_rung) more = search.relieve();
+    last_rung = search.peak();
+    if (more && last_rung * kLeastShareOfEstimate > largest) continue;
+    if (fits(attempt(placed, search.staging(), {false, workspace_limit(last_rung)}))) break;
+  }
+  return leanest;
+}
+
+}  // namespace ortrain

@@ -1,0 +1,112 @@
+#include "executor/session.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "executor/issuer.h"
+#include "runtime/error.h"
+
+namespace ortrain {
+
+class Session::State {
+ public:
+  State(Backend& backend, NamedTensors variables, SessionOptions options)
+      : arenas(backend, std::move(variables), std::move(options.spill_directory)), issuer(backend, arenas) {}
+
+  struct Run {
+    int64_t number = 0;
+    Feed feed;
+    Issuer::Events ends;
+  };
+
+  // A run that failed still ends on every stream before its feed is let go.
+  void wait(int64_t number) {
+    std::exception_ptr failure;
+    while (!runs.empty() && (failure || runs.front().number <= number)) {
+      for (const std::unique_ptr<Event>& end : runs.front().ends) {
+        try {
+          end->synchronize();
+        } catch (...) {
+          if (!failure) failure = std::current_exception();
+        }
+      }
+      runs.pop_front();
+    }
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  void load(const Plan& plan) {
+    if (plan.program.get() == arenas.program()) return;
+    require_fit(plan);
+    wait(started);
+    arenas.load(plan.program);
+    issuer.reset();
+  }
+
+  // In this order, the issuer drains its streams before the feeds and the memory go.
+  Arenas arenas;
+  std::deque<Run> runs;
+  Issuer issuer;
+  int64_t started = 0;
+};
+
+Session::Session(Backend& backend, NamedTensors variables, SessionOptions options)
+    : state_(std::make_unique<State>(backend, std::move(variables), std::move(options))) {}
+
+Session::~Session() = default;
+
+int64_t Session::start(const Plan& plan, Feed feed) {
+  state_->load(plan);
+  state_->wait(state_->started - 1);
+  State::Run& run = state_->runs.emplace_back(State::Run{++state_->started, std::move(feed)});
+  run.ends = state_->issuer.issue(run.feed);
+  return run.number;
+}
+
+void Session::wait(int64_t run) { state_->wait(run); }
+
+void Session::wait_for_all() { state_->wait(state_->started); }
+
+NamedTensors Session::run(const Plan& plan, const NamedTensors& inputs) {
+  for (const Port& port : plan.program->inputs) {
+    const auto found = inputs.find(port.name);
+    if (found != inputs.end() && found->second.type() != port.type) {
+      fail("the input '{}' is {}, but the plan is for {}", port.name, to_string(found->second.shape()),
+           to_string(port.type.shape));
+    }
+  }
+  NamedTensors outputs;
+  for (const Port& port : plan.program->outputs) outputs[port.name] = Tensor(port.type.shape, port.type.dtype);
+  const auto read = [&](const std::string& name, const Region& region, void* elements) {
+    if (!inputs.contains(name)) fail("the input '{}' was not given", name);
+    const Tensor& tensor = inputs.at(name);
+    copy_box(region, tensor.data(), whole(tensor.shape()), elements, region, size_of(tensor.dtype()));
+  };
+  const auto write = [&](const std::string& name, const Region& region, const void* elements) {
+    Tensor& tensor = outputs.at(name);
+    copy_box(region, elements, region, tensor.data(), whole(tensor.shape()), size_of(tensor.dtype()));
+  };
+  wait(start(plan, {read, write}));
+  return outputs;
+}
+
+std::vector<Timing> Session::run_timed(const Plan& plan, const Feed& feed) {
+  state_->load(plan);
+  wait_for_all();
+  return state_->issuer.run_timed(feed);
+}
+
+std::vector<std::string> Session::variable_names() const { return state_->arenas.variable_names(); }
+
+Tensor Session::variable(const std::string& name) {
+  wait_for_all();
+  return state_->arenas.variable(name);
+}
+
+void Session::set_variable(const std::string& name, Tensor value) {
+  wait_for_all();
+  state_->arenas.set_variable(name, std::move(value));
+  state_->issuer.reset();
+}
+
+}  // namespace ortrain
