@@ -6,3 +6,6 @@ find_package(ZLIB REQUIRED)
 
 ortrain_folder(data ortrain_runtime)
 target_link_libraries(ortrain_data PRIVATE GIF::GIF JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB)
+
+# Every pixel passes through these.
+set_source_files_properties(formats/bytes.cpp image.cpp raster.cpp resize.cpp PROPERTIES COMPILE_OPTIONS -O3)

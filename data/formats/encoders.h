@@ -34,6 +34,9 @@ std::unique_ptr<Encoder> jpeg_encoder(AtomicFile& file, const Picture& picture);
 std::unique_ptr<Encoder> tiff_encoder(AtomicFile& file, const Picture& picture);
 std::unique_ptr<Encoder> nifti_encoder(AtomicFile& file, const Picture& picture, bool compressed);
 
+// A small picture as the content of a PNG file.
+std::string png_bytes(const std::vector<Colour>& pixels, int64_t width);
+
 // The header of a .npy file of float32.
 std::string npy_header(const Shape& shape);
 

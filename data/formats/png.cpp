@@ -142,6 +142,18 @@ class PngEncoder final : public Encoder {
 
 }  // namespace
 
+std::string png_bytes(const std::vector<Colour>& pixels, int64_t width) {
+  png_image image{.version = PNG_IMAGE_VERSION,
+                  .width = static_cast<png_uint_32>(width),
+                  .height = static_cast<png_uint_32>(pixels.size() / width),
+                  .format = PNG_FORMAT_RGB};
+  png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
+  std::string bytes(size, '\0');
+  check(png_image_write_to_memory(&image, bytes.data(), &size, 0, pixels.data(), 0, nullptr) == 1, "encoding a PNG");
+  bytes.resize(size);
+  return bytes;
+}
+
 Image read_png(const std::filesystem::path& path, const ReadOptions& options) { return PngReader(path).read(options); }
 
 std::unique_ptr<Encoder> png_encoder(AtomicFile& file, const Picture& picture) {
