@@ -4,6 +4,7 @@
 
 #include "executor/assign_memory.h"
 #include "executor/fuse.h"
+#include "executor/precision.h"
 #include "executor/recompute.h"
 #include "executor/streaming.h"
 #include "runtime/error.h"
@@ -66,8 +67,7 @@ bool Budgets::admit(const Program& program) const {
 }
 
 Graph finish_graph(Graph graph, const Owners& owners, Precision precision) {
-  (void)precision;
-  return merge_updates(fuse_statistics(std::move(graph)), owners);
+  return merge_updates(narrow_activations(fuse_statistics(std::move(graph)), precision), owners);
 }
 
 Compiler::Compiler(const Graph& fused, Backend& backend, Grid grid, Owners owners)

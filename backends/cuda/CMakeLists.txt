@@ -1,0 +1,43 @@
+# The plug-in libortrain_cuda.so, built where the CUDA toolkit, cuDNN and NCCL are found.
+option(ORTRAIN_CUDA "Build the CUDA plug-in if its libraries are found" ON)
+option(ORTRAIN_ALL_GPUS "Compile for every GPU from sm_75 to sm_120, and not just to PTX that the driver compiles" OFF)
+if(NOT ORTRAIN_CUDA)
+  return()
+endif()
+
+find_package(CUDAToolkit 12.8 QUIET)
+if(CUDAToolkit_FOUND)
+  find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDAToolkit_BIN_DIR}/.. PATH_SUFFIXES lib64 lib)
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_BIN_DIR}/.. PATH_SUFFIXES lib64 lib)
+  find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+if(NOT (CUDAToolkit_NVCC_EXECUTABLE AND CUDNN_LIBRARY AND NCCL_LIBRARY AND CUDNN_INCLUDE_DIR AND NCCL_INCLUDE_DIR))
+  message(STATUS "Building without GPUs: they need nvcc 12.8 or later, cuDNN 9 and NCCL (set CUDAToolkit_ROOT)")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+enable_language(CUDA)
+
+# Host code. The tests link it to a stand-in for the GPU as well.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_library(ortrain_cuda_host OBJECT ${sources})
+target_link_libraries(ortrain_cuda_host PUBLIC ortrain_ops ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
+target_include_directories(ortrain_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${CUDNN_INCLUDE_DIR}
+                                                           ${NCCL_INCLUDE_DIR})
+
+file(GLOB kernels CONFIGURE_DEPENDS device/*.cu)
+add_library(ortrain_cuda SHARED ${kernels})
+target_link_libraries(ortrain_cuda PRIVATE ortrain_cuda_host CUDA::cublas ${NCCL_LIBRARY})
+target_link_options(ortrain_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+# One architecture shows that the code assembles; its PTX runs on all later ones.
+set(architectures 75)
+if(ORTRAIN_ALL_GPUS)
+  set(architectures 75-real 80-real 86-real 89-real 90-real 100-real 120)
+endif()
+set_target_properties(ortrain_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 20
+                                              CUDA_RUNTIME_LIBRARY Static LINKER_LANGUAGE CXX)
+add_dependencies(product ortrain_cuda)

@@ -1,0 +1,219 @@
+#include <algorithm>
+
+#include "backends/cuda/cublas.h"
+#include "backends/cuda/device/channels.h"
+#include "backends/cuda/device/formula.h"
+#include "backends/cuda/kernels/axes.h"
+#include "backends/cuda/kernels/recipes.h"
+#include "runtime/units.h"
+
+namespace ortrain::cuda {
+namespace {
+
+// Fills in the steps, giving each term a slot that no term still needs. Gives how many slots that takes.
+int assign_slots(const Expression& expression, bool in_float, Formula& formula) {
+  const auto count = static_cast<int>(expression.terms.size());
+  check(count <= kMaxTerms, "an expression has {} terms", count);
+  std::vector<int> last_use(count);
+  for (int i = 0; i < count; ++i) {
+    last_use[i] = i;
+    for (int k = 0; k < arity(expression.terms[i].opcode); ++k) last_use[expression.terms[i].operands[k]] = i;
+  }
+  for (const int result : expression.results) last_use[result] = count;
+
+  std::vector<int> busy_until;  // By slot. A step reads each lane before it writes it, so may take an operand's slot.
+  for (int i = 0; i < count; ++i) {
+    const Term& term = expression.terms[i];
+    const auto slot = std::ranges::find_if(busy_until, [&](int until) { return until <= i; }) - busy_until.begin();
+    if (slot == std::ssize(busy_until)) busy_until.emplace_back();
+    busy_until[slot] = last_use[i];
+    FormulaStep& step = formula.steps[i];
+    step = {.opcode = term.opcode,
+            .slot = static_cast<unsigned char>(slot),
+            .immediate = in_float ? static_cast<float>(term.immediate) : term.immediate};
+    for (int k = 0; k < arity(term.opcode); ++k) step.operands[k] = formula.steps[term.operands[k]].slot;
+    if (term.opcode == Opcode::input) step.operands[0] = static_cast<unsigned char>(term.immediate);
+  }
+  formula.step_count = count;
+  for (const int result : expression.results) formula.output_slots[formula.output_count++] = formula.steps[result].slot;
+  return static_cast<int>(busy_until.size());
+}
+
+// A sum over the middle of [samples, pixels, channels], such as a bias's gradient, can be read in packets.
+std::optional<ChannelSums> as_channel_sums(const Reduction& reduction, DType dtype) {
+  constexpr int64_t kFewestPixels = 256;
+  const StridedAxes& kept = reduction.kept;
+  const int64_t channels = kept.extents[kept.rank - 1];
+  if (reduction.kind != Reduction::Kind::sum || !fits_float(dtype) || reduction.reduced.rank != 1 ||
+      reduction.reduced.count() < kFewestPixels || kept.strides[kept.rank - 1] != 1 || channels % kPacket != 0) {
+    return std::nullopt;
+  }
+  return ChannelSums{.samples = kept.count() / channels, .pixels = reduction.reduced.count(), .channels = channels};
+}
+
+// Converts `count` elements.
+void enqueue_cast(Array source, Array target, int64_t count, CudaStream& stream) {
+  enqueue(packed_map(source, target, {}, count), stream.handle());
+}
+
+}  // namespace
+
+Recipe recipe_for(const Elementwise& op, const KernelRequest& request) {
+  Walk walk{request.outputs[0].shape(), {}};
+  for (const Operand& input : request.inputs) walk.strides.push_back(broadcast_strides(input.shape()));
+  walk = walk.merged();
+  const auto all_fit_float = [](const std::vector<Operand>& operands) {
+    return std::ranges::all_of(operands, fits_float, &Operand::dtype);
+  };
+  const bool in_float = all_fit_float(request.inputs) && all_fit_float(request.outputs);
+
+  Formula program{.rank = static_cast<int>(walk.extents.size())};
+  program.in_packets = assign_slots(op.expression, in_float, program) <= kPacketSlots && in_float;
+  std::ranges::copy(walk.extents, program.extents);
+  for (size_t i = 0; i < request.inputs.size(); ++i) std::ranges::copy(walk.strides[i], program.strides[i]);
+  return {program.in_packets ? "formula" : "formula in double",
+          [=](CudaStream& stream, const KernelArguments& arguments) {
+            Formula formula = program;
+            for (int i = 0; i < std::ssize(request.inputs); ++i) formula.inputs[i] = input_array(request, arguments, i);
+            for (int i = 0; i < formula.output_count; ++i) formula.outputs[i] = output_array(request, arguments, i);
+            enqueue(formula, stream.handle());
+          }};
+}
+
+Recipe recipe_for(const Reduce& op, const KernelRequest& request) {
+  const Shape shape = request.inputs[0].shape();
+  Walk kept{shape, {packed_strides(shape)}};
+  Walk reduced{Shape(shape.size(), 1), kept.strides};
+  for (const int axis : op.axes) {
+    kept.extents[axis] = 1;
+    reduced.extents[axis] = shape[axis];
+  }
+  Reduction plan{.kept = kept.merged().axes(0), .reduced = reduced.merged().axes(0)};
+  if (op.kind != Combiner::sum) plan.kind = op.kind == Combiner::max ? Reduction::Kind::max : Reduction::Kind::min;
+
+  if (const std::optional<ChannelSums> by_channel = as_channel_sums(plan, request.inputs[0].dtype)) {
+    const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
+      ChannelSums sums = *by_channel;
+      sums.x = input_array(request, arguments, 0);
+      sums.sums[0] = output_array(request, arguments, 0);
+      sums.workspace = static_cast<double*>(arguments.workspace);
+      enqueue(sums, stream.handle());
+    };
+    return {
+        .method = "channel sums", .enqueue = launch, .workspace_bytes = workspace_bytes(*by_channel), .launches = 2};
+  }
+  const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
+    Reduction reduction = plan;
+    reduction.input = input_array(request, arguments, 0);
+    reduction.output = output_array(request, arguments, 0);
+    reduction.workspace = static_cast<double*>(arguments.workspace);
+    enqueue(reduction, stream.handle());
+  };
+  const int64_t workspace = workspace_bytes(plan);
+  return {.method = "reduction", .enqueue = launch, .workspace_bytes = workspace, .launches = workspace > 0 ? 2 : 1};
+}
+
+Recipe recipe_for(const Dropout& op, const KernelRequest& request) {
+  const Operand& x = request.inputs[0];
+  require_fits_float(request, x);
+  Walk walk = Walk{x.shape(), {packed_strides(x.whole)}}.merged();
+  if (walk.strides[0].back() != 1) {
+    walk.extents.push_back(1);
+    walk.strides[0].push_back(1);
+  }
+  const DropoutMask plan{walk.axes(0), offset_of(x.region, whole(x.whole)), op.rate, op.salt};
+  return {"dropout", [=](CudaStream& stream, const KernelArguments& arguments) {
+            DropoutMask dropout = plan;
+            dropout.key = static_cast<const uint64_t*>(arguments.inputs[1]);
+            dropout.input = input_array(request, arguments, 0);
+            dropout.output = output_array(request, arguments, 0);
+            enqueue(dropout, stream.handle());
+          }};
+}
+
+Recipe recipe_for(const Update& op, const KernelRequest& request) {
+  for (size_t i = Update::kScalars; i < request.inputs.size(); ++i) require_f32(request, request.inputs[i]);
+  std::vector<int64_t> counts;
+  for (size_t i = 0; i < request.outputs.size(); i += op.outputs_per_weight()) {
+    counts.push_back(request.outputs[i].size());
+  }
+  const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
+    const auto floats = [&](size_t input) { return static_cast<const float*>(arguments.inputs[input]); };
+    std::vector<WeightUpdate> weights;
+    for (size_t w = 0; w < counts.size(); ++w) {
+      const size_t first = Update::kScalars + w * op.inputs_per_weight();
+      WeightUpdate& weight = weights.emplace_back(WeightUpdate{.count = counts[w], .gradient = floats(first)});
+      for (int s = 0; s < op.outputs_per_weight(); ++s) {
+        weight.before[s] = floats(first + 1 + s);
+        weight.after[s] = static_cast<float*>(arguments.outputs[w * op.outputs_per_weight() + s]);
+      }
+    }
+    enqueue({op.rule, floats(0), floats(1), static_cast<const double*>(arguments.inputs[2])}, weights, stream.handle());
+  };
+  return {.method = "update", .enqueue = launch, .launches = ceil_div(std::ssize(counts), kWeightsPerLaunch)};
+}
+
+Recipe recipe_for(const MatMul& op, const KernelRequest& request, Precision precision) {
+  constexpr int64_t kLibraryWorkspace = 32 * kMiB;  // What cuBLAS asks for on Hopper.
+  constexpr int64_t kLeastLibraryWorkspace = 16 * kKiB;
+  const DType type = arithmetic_type(request);
+  const Shape result = request.outputs[0].shape();
+  const Shape a = request.inputs[0].shape();
+  Walk batches{{result.begin(), result.end() - 2}, {}};
+  Recipe recipe{.method = "cublas", .launches = 0};
+
+  // Operands of another type than cuBLAS takes go through the workspace.
+  WorkspaceLayout layout;
+  std::vector<std::optional<int64_t>> staged;
+  const auto stage_if = [&](bool needed, const Operand& operand) {
+    require_fits_float(request, operand);
+    staged.push_back(needed ? std::optional(layout.add(operand.size() * size_of(type))) : std::nullopt);
+    recipe.launches += needed ? 1 : 0;
+  };
+  for (const Operand& input : request.inputs) {
+    stage_if(input.dtype != type, input);
+    batches.strides.push_back(broadcast_strides(input.shape()));
+  }
+  stage_if(request.outputs[0].dtype != type && request.outputs[0].dtype != DType::f32, request.outputs[0]);
+  recipe.extra_bytes = 2 * layout.bytes();
+  batches = batches.merged();
+
+  // A workspace helps only to split a long sum, which takes a few copies of the result.
+  const int64_t useful = std::min(kLibraryWorkspace, 32 * request.outputs[0].bytes());
+  const MatrixProduct plan{
+      .m = result[result.size() - 2],
+      .n = result.back(),
+      .k = a[a.size() - (op.transpose_a ? 2 : 1)],
+      .transpose_a = op.transpose_a,
+      .transpose_b = op.transpose_b,
+      .batch = batches.extents.back(),
+      .a_stride = batches.strides[0].back(),
+      .b_stride = batches.strides[1].back(),
+      .allow_tf32 = precision != Precision::fp32,
+      .workspace_bytes = std::max(kLeastLibraryWorkspace, std::min(useful, request.workspace_limit - layout.bytes()))};
+  const int64_t library_area = layout.add(plan.workspace_bytes);
+  const int64_t calls = element_count(batches.extents) / plan.batch;
+  recipe.workspace_bytes = layout.bytes();
+  recipe.launches += calls;
+  recipe.enqueue = [=](CudaStream& stream, const KernelArguments& arguments) {
+    const std::array given{input_array(request, arguments, 0), input_array(request, arguments, 1),
+                           output_array(request, arguments, 0)};
+    std::array used = given;
+    for (int i = 0; i < 3; ++i) {
+      if (staged[i]) used[i] = {in_workspace(arguments, *staged[i]), type};
+      if (staged[i] && i < 2) enqueue_cast(given[i], used[i], request.inputs[i].size(), stream);
+    }
+    MatrixProduct product = plan;
+    product.workspace = in_workspace(arguments, library_area);
+    for (int64_t call = 0; call < calls; ++call) {
+      product.a = used[0].from(batches.offset(0, call * plan.batch));
+      product.b = used[1].from(batches.offset(1, call * plan.batch));
+      product.result = used[2].from(call * plan.batch * plan.m * plan.n);
+      enqueue(product, stream);
+    }
+    if (staged[2]) enqueue_cast(used[2], given[2], request.outputs[0].size(), stream);
+  };
+  return recipe;
+}
+
+}  // namespace ortrain::cuda
