@@ -1,0 +1,5 @@
+find_package(Protobuf CONFIG REQUIRED)
+find_package(ONNX REQUIRED)
+
+ortrain_tests(tools ortrain_tools ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+target_sources(tools_tests PRIVATE workbench.cpp)

@@ -1,0 +1,128 @@
+#include <csignal>
+#include <thread>
+
+#include "tests/tools/workbench.h"
+
+namespace ortrain::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Train : public Workbench {
+ protected:
+  Train() {
+    run("new cells --out cells --count 7 --side 30");
+    run("new unet --out unet.onnx --filters 4 --depth 2 --dropout 0.1");
+  }
+
+  const std::string data = " --images cells/images --masks cells/masks";
+  const std::string train = "train unet.onnx" + data;
+};
+
+TEST_F(Train, LearnsAndItsBestModelScoresAsReported) {
+  const auto result = run(train +
+                          " --val-images cells/images --val-masks cells/masks --epochs 40 --val-every 10 --lr 0.01"
+                          " --loss bce+dice --mean 0.4 --std 0.2 --devices cpu:0,cpu:1 --strategy data --out run");
+  EXPECT_EQ(result["steps"], 80);
+  EXPECT_EQ(result["devices"].size(), 2);
+  const auto scores = run("eval run/best.onnx --loss bce+dice" + data);
+  EXPECT_EQ(scores["samples"], 7);
+  EXPECT_GT(scores["iou"], 0.7);
+  EXPECT_NEAR(scores["loss"], result["best"]["validation"]["loss"], 1e-4);
+
+  run("infer run/best.onnx cells/images --out predicted");
+  EXPECT_EQ(run("eval run/best.onnx --images cells/images --masks predicted")["iou"], 1);
+}
+
+TEST_F(Train, ResumingGivesTheBitsOfAnUnbrokenRun) {
+  const std::string recipe = train +
+                             " --batch 2 --accumulate 2 --crop 16x16 --augment flip,rotate,noise --val-split 0.2"
+                             " --schedule plateau --lr-patience 0 --lr 0.05 --clip-norm 1";
+  const auto whole = run(recipe + " --steps 13 --out whole");
+  run(recipe + " --steps 3 --out broken --resume");
+  run(recipe + " --steps 8 --out broken --resume");
+  const auto broken = run(recipe + " --steps 13 --out broken --resume");
+  EXPECT_TRUE(bytes_of("whole/last.onnx") == bytes_of("broken/last.onnx"));
+  EXPECT_EQ(whole["training"], broken["training"]);
+  EXPECT_EQ(run(recipe + " --steps 13 --out broken --resume")["loss"], whole["loss"]);
+  expect_refusal(recipe + " --steps 20 --out broken --resume --seed 1", 1, {"--seed was 0"});
+}
+
+TEST_F(Train, GoesOnWithOtherDevices) {
+  const std::string recipe = train + " --optimizer sgd --momentum 0.9 --algorithm direct";
+  const double whole = run(recipe + " --steps 4 --out whole")["loss"];
+  run(recipe + " --steps 2 --out moved --devices cpu:0,cpu:1 --strategy data");
+  EXPECT_NEAR(run(recipe + " --steps 4 --out moved --resume --devices cpu:0,cpu:1,cpu:2 --strategy spatial")["loss"],
+              whole, 1e-4);
+}
+
+TEST_F(Train, AccumulatedBatchesEqualOneLargeOne) {
+  const std::string recipe = train + " --optimizer sgd --lr 0.1 --freeze-bn --no-dropout --steps 3";
+  EXPECT_NEAR(run(recipe + " --batch 3 --accumulate 3 --out parts")["loss"],
+              run(recipe + " --batch 7 --out one")["loss"], 1e-4);
+}
+
+TEST_F(Train, ItsOptionFileRepeatsTheRun) {
+  run(train + " --steps 3 --augment flip --seed 5 --freeze-bn --out first");
+  run("train --config first/options.toml --out second");
+  EXPECT_TRUE(bytes_of("first/last.onnx") == bytes_of("second/last.onnx"));
+  EXPECT_EQ(run("train --config first/options.toml --epochs 1 --out third")["steps"], 2);
+}
+
+TEST_F(Train, StopsEarlyWhenValidationStalls) {
+  const auto result = run(train + " --val-split 0.3 --lr 0 --freeze-bn --patience 2 --out run");
+  EXPECT_EQ(result["stopped_early"], true);
+  EXPECT_EQ(result["epochs"], 3);
+  EXPECT_EQ(result["best"]["epoch"], 1);
+}
+
+TEST_F(Train, NeverHarmsAnEarlierResult) {
+  run(train + " --steps 1 --out run");
+  const std::string first = bytes_of("run/last.onnx");
+  expect_refusal(train + " --out run", 1, {"--resume", "--overwrite"});
+  expect_refusal(train + " --out run --overwrite --optimizer sgd --lr 1e30 --freeze-bn", 1, {"diverged"});
+  EXPECT_TRUE(bytes_of("run/last.onnx") == first);
+}
+
+TEST_F(Train, WrongCallsAndWrongInputDiffer) {
+  expect_refusal(train + " --out run --epocs 3", 2, {"--epocs", "Did you mean --epochs?"});
+  expect_refusal(train + " --out run --batch-size=3", 2, {"Did you mean --batch?"});
+  expect_refusal("trian unet.onnx", 2, {"Did you mean train?"});
+  expect_refusal(train, 2, {"--out is required"});
+  expect_refusal(train + " --out run --lr fast", 2, {"--lr", "'fast'"});
+  expect_refusal(train + " --out run --loss ce", 1, {"one", "bce"});
+  expect_refusal(train + " --out run --crop 8x8x8", 1, {"--crop", "3 axes"});
+  expect_refusal(train + " --out run --freeze *", 1, {"nothing to train"});
+  expect_refusal(train + " --out run --memory 1KiB", 1, {"KiB"});
+  expect_refusal(train + " --out run --devices cuda:99", 1, {"cuda:99"});
+  EXPECT_FALSE(fs::exists("run"));
+  EXPECT_NE(attempt("train --help").out.find("Examples:"), std::string::npos);
+}
+
+TEST_F(Train, ProfileAnswersWhetherItFits) {
+  const auto roomy = run("profile unet.onnx --size 64x64 --run --steps 1");
+  EXPECT_EQ(roomy["fits"], true);
+  EXPECT_GT(roomy["step_seconds"], 0);
+  EXPECT_GT(roomy["host_bytes"], roomy["devices"][0]["planned_bytes"]);
+  EXPECT_LT(run("profile unet.onnx --size 64x64 --mode infer")["devices"][0]["flops"], roomy["devices"][0]["flops"]);
+  EXPECT_EQ(run("profile unet.onnx --size 64x64 --memory 1KiB")["fits"], false);
+}
+
+// In a process of its own, since a signal's request to stop stays.
+TEST_F(Train, SigtermFinishesTheStepAndSaves) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto interrupt = [&] {
+    const std::jthread sender([] {
+      while (!fs::exists("run/options.toml")) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      std::raise(SIGTERM);
+    });
+    const Outcome outcome = attempt(train + " --steps 1000000 --out run");
+    const int status = fs::exists("run/last.onnx") && fs::exists("run/checkpoint.bin") ? outcome.status : 0;
+    fs::remove_all(fs::current_path());
+    _exit(status);
+  };
+  EXPECT_EXIT(interrupt(), ::testing::ExitedWithCode(128 + SIGTERM), "");
+}
+
+}  // namespace
+}  // namespace ortrain::testing

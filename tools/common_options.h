@@ -1,0 +1,37 @@
+// The groups of options that several commands take.
+#pragma once
+
+#include "tools/command.h"
+#include "training/examples.h"
+#include "training/schedule.h"
+
+namespace ortrain {
+
+// The model, and where it runs.
+struct EngineArguments {
+  std::filesystem::path model;
+  LoadOptions load;
+  ExecutionOptions execution;
+
+  void declare_model(Options& options);
+  // What changes a model for training.
+  void declare_repairs(Options& options);
+  void declare_execution(Options& options);
+
+  // Mutes the console in a process that does not lead. `observer` may pass on to the console.
+  std::unique_ptr<Engine> open(Console& console, Observer& observer) const;
+  std::unique_ptr<Engine> open(Console& console) const { return open(console, console); }
+};
+
+void declare_images(Options& options, ImageOptions& images);
+void declare_named_paths(Options& options, const std::string& name, const std::string& help, NamedPaths& paths);
+void declare_further_inputs(Options& options, NamedPaths& paths);
+void declare_batch(Options& options, std::optional<int64_t>& batch);
+// Those of the images as well.
+void declare_data(Options& options, DataOptions& data);
+void declare_objective(Options& options, Objective& objective);
+void declare_optimizer(Options& options, OptimizerOptions& optimizer);
+// All but the rate itself, whose default differs between commands.
+void declare_schedule(Options& options, Schedule& schedule, const std::string& period);
+
+}  // namespace ortrain

@@ -1,0 +1,182 @@
+#include "runtime/error.h"
+#include "tools/common_options.h"
+#include "tools/json_output.h"
+#include "tools/option_file.h"
+#include "tools/stop_signal.h"
+#include "training/train.h"
+
+namespace ortrain {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Passes everything on to the console, and records the options in the run's folder.
+class RunObserver final : public Observer {
+ public:
+  RunObserver(const Invocation& call, fs::path out) : call_(call), out_(std::move(out)) {}
+
+  void note(const std::string& message) override { call_.console.note(message); }
+  void warn(const std::string& message) override { call_.console.warn(message); }
+  void progress(const std::string& activity, int64_t done, int64_t total) override {
+    call_.console.progress(activity, done, total);
+  }
+  void step_ended(const StepRecord& step) override { call_.console.step_ended(step); }
+  void epoch_ended(const EpochRecord& epoch) override { call_.console.epoch_ended(epoch); }
+  bool wants_stop() override { return call_.console.wants_stop(); }
+
+  void run_started(const RunStart& start) override {
+    option_file_ = format_option_file(call_.options, call_.arguments,
+                                      {{"ortrain", ORTRAIN_VERSION},
+                                       {"devices", format_devices(start.plan)},
+                                       {"hardware", start.hardware},
+                                       {"precision", name_of(start.precision)}});
+    // An earlier run's stay until its results are replaced.
+    if (!exists(out_ / kOptionFile)) saved(0);
+    call_.console.run_started(start);
+  }
+
+  void saved(int64_t /*step*/) override {
+    if (!option_file_.empty()) write_file(out_ / kOptionFile, option_file_);
+  }
+
+ private:
+  static constexpr const char* kOptionFile = "options.toml";
+
+  const Invocation& call_;
+  fs::path out_;
+  std::string option_file_;
+};
+
+class TrainCommand final : public Command {
+ public:
+  CommandHelp help() const override {
+    return {"train", "Train or fine-tune a model",
+            R"(  ortrain train unet.onnx --images data/images --masks data/masks --out run
+  ortrain train unet.onnx --images data/images --masks data/masks --out run --val-split 0.2 \
+      --loss bce+dice --crop 256x256 --augment flip,rot90 --schedule cosine --epochs 100
+  ortrain train denoiser.onnx --images noisy --targets clean --loss mse --memory 11GiB --out run
+  ortrain train --config run/options.toml --out run --resume
+)"};
+  }
+
+  void declare(Options& options) override {
+    declare_data_options(options);
+    declare_run(options);
+    declare_objective(options, train_.objective);
+    declare_optimizer(options, train_.optimizer);
+    options.value("lr", "RATE", "The learning rate", train_.schedule.rate);
+    declare_schedule(options, train_.schedule, "EPOCHS");
+    options.value("accumulate", "N", "Batches whose gradients make one step", train_.optimizer.accumulate);
+    engine_.declare_model(options);
+    engine_.declare_repairs(options);
+    options.flag("freeze-bn", "BatchNorm uses and keeps its stored statistics", train_.freeze_bn);
+    options.flag("no-dropout", "Turn all dropout off", train_.dropout, false);
+    engine_.declare_execution(options);
+  }
+
+  void run(const Invocation& call) override {
+    settle_options();
+    RunObserver observer(call, train_.out);
+    const std::unique_ptr<Engine> engine = engine_.open(call.console, observer);
+    const auto [training, validation] = open_data(*engine);
+    catch_stop_signals();
+    const TrainResult result = train(*engine, training, validation, train_);
+    summarize(result, call.console);
+    if (call.console.wants_json()) call.console.print_json(to_json(result, channel_names(training.pairs)));
+    if (result.end == TrainResult::End::interrupted) throw Interrupted();
+  }
+
+ private:
+  void declare_data_options(Options& options) {
+    options.group("Data");
+    options.value("images", "PATH", "A folder, an image, a multi-page TIFF or a .npy file", images_).required();
+    options.value("masks", "PATH", "What the model should give for them, paired by name", masks_)
+        .also("targets")
+        .required();
+    declare_further_inputs(options, further_);
+    declare_batch(options, train_.batch);
+    options.size("crop", "Train on random crops of this size", crop_);
+    options.custom("augment", "LIST", std::string(data::Augmentation::help()),
+                   [this](const std::string& list) { train_.augmentation = data::Augmentation::parse(list); });
+    declare_data(options, data_);
+    options.group("Validation");
+    options.value("val-images", "PATH", "Images to validate on", validation_images_);
+    options.value("val-masks", "PATH", "Their masks", validation_masks_).also("val-targets");
+    declare_named_paths(options, "val-input", "Their further inputs; by default those of --input", validation_further_);
+    options.value("val-split", "SHARE", "Or: validate on this share of the training data, such as 0.2",
+                  validation_split_);
+    options.value("val-every", "EPOCHS", "How often", train_.validate_every);
+    options.value("patience", "EPOCHS", "Stop when the validation loss has not improved for so long; 0 never does",
+                  train_.patience);
+  }
+
+  void declare_run(Options& options) {
+    options.group("Run");
+    options.value("out", "DIR", "The folder for models, checkpoints and reports", train_.out).required().unrecorded();
+    options.value("epochs", "N", text("Passes over the data; by default {}", kDefaultEpochs), train_.epochs);
+    options.value("steps", "N", "Or: updates", train_.steps);
+    options.value("checkpoint-every", "STEPS", "0 for every five minutes", train_.checkpoint_every);
+    options.flag("resume", "Go on from --out, or begin if nothing is there", resume_).unrecorded();
+    options.flag("overwrite", "Replace the run in --out", overwrite_).unrecorded();
+  }
+
+  void settle_options() {
+    if (resume_ && overwrite_) throw UsageError("give --resume or --overwrite, not both.");
+    if (validation_images_.empty() != validation_masks_.empty())
+      throw UsageError("--val-images and --val-masks go together.");
+    if (validation_split_ && !validation_images_.empty())
+      throw UsageError("give --val-split or --val-images, not both.");
+    if (validation_split_ && !(*validation_split_ > 0 && *validation_split_ < 1))
+      fail("--val-split must be above 0 and below 1.");
+    if (resume_) train_.earlier = Earlier::resume;
+    if (overwrite_) train_.earlier = Earlier::overwrite;
+    train_.augmentation.crop = crop_;
+    train_.seed = engine_.load.seed;
+    validate(train_, validation_split_ || !validation_images_.empty());
+  }
+
+  std::pair<Examples, std::optional<Examples>> open_data(Engine& engine) const {
+    data::DatasetOptions settings = dataset_options(engine, data_, train_.objective.loss);
+    const Examples training = open_examples(engine, images_, masks_, further_, settings);
+    if (validation_split_) return training.split(*validation_split_, train_.seed);
+    if (validation_images_.empty()) return {training, std::nullopt};
+    settings.class_map = training.pairs.class_map();
+    NamedPaths further = validation_further_;
+    further.insert(further_.begin(), further_.end());
+    return {training, open_examples(engine, validation_images_, validation_masks_, further, settings)};
+  }
+
+  void summarize(const TrainResult& result, Console& console) const {
+    if (result.end == TrainResult::End::stopped_early) {
+      console.say(text("stopped early: the validation loss has not improved for {} epochs", train_.patience));
+    }
+    if (result.end == TrainResult::End::interrupted) {
+      console.say(text("saved after step {}; the same command with --resume goes on from there", result.steps));
+    }
+    console.say(text("{}: after {} steps", (train_.out / kLastModelFile).string(), result.steps));
+    const auto best = std::ranges::find(result.history.rbegin(), result.history.rend(), true, &EpochRecord::best);
+    if (best == result.history.rend()) return;
+    console.say(text("{}: after epoch {}, validation {}", (train_.out / kBestModelFile).string(), best->epoch,
+                     format_scores(*best->validation)));
+  }
+
+  EngineArguments engine_;
+  TrainOptions train_;
+  DataOptions data_;
+  fs::path images_;
+  fs::path masks_;
+  NamedPaths further_;
+  fs::path validation_images_;
+  fs::path validation_masks_;
+  NamedPaths validation_further_;
+  std::optional<double> validation_split_;
+  Shape crop_;
+  bool resume_ = false;
+  bool overwrite_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_train_command() { return std::make_unique<TrainCommand>(); }
+
+}  // namespace ortrain

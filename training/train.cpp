@@ -1,0 +1,276 @@
+#include "training/train.h"
+
+#include <bit>
+#include <chrono>
+#include <cmath>
+#include <deque>
+
+#include "data/prefetch.h"
+#include "runtime/error.h"
+#include "runtime/random.h"
+#include "training/evaluate.h"
+#include "training/run_state.h"
+#include "training/training_feed.h"
+
+namespace ortrain {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kCheckpointInterval = std::chrono::minutes(5);
+// Keeps dropout's draws apart from the data's, which start from the same seed.
+constexpr uint64_t kDropoutStream = 0xd409;
+
+struct BatchInFlight {
+  PendingRun run;
+  int64_t samples = 0;
+  OptimizerControls controls;
+  Clock::time_point started;
+};
+
+class Trainer {
+ public:
+  Trainer(Engine& engine, const Examples& training, const std::optional<Examples>& validation,
+          const TrainOptions& options)
+      : engine_(engine),
+        observer_(engine.observer()),
+        options_(options),
+        feed_(engine, training, options),
+        total_steps_(options.steps.value_or(options.epochs.value_or(kDefaultEpochs) * feed_.steps_per_epoch())),
+        identity_({{"the number of training samples", text("{}", training.pairs.size())},
+                   {"--batch", text("{}", feed_.batch_size())},
+                   {"--accumulate", text("{}", options.optimizer.accumulate)},
+                   {"--optimizer", name_of(options.optimizer.kind)},
+                   {"--seed", text("{}", options.seed)}}),
+        steps_(engine, [this](const BatchShape& shape) { return graph_for(shape); }),
+        plan_(steps_.get(feed_.load(feed_.largest_batch()).batch.shape()).plan) {
+    if (validation) evaluator_.emplace(engine, *validation, options.objective, feed_.batch_size(), true);
+    if (!options.out.empty() && engine.leads()) folder_.emplace(options.out, options.earlier);
+    if (!options.out.empty() && options.earlier == Earlier::resume) resume();
+    remember_data(engine, training.pairs, options.objective.loss);
+    observer_.run_started({.steps_done = state_.step,
+                           .total_steps = total_steps_,
+                           .steps_per_epoch = feed_.steps_per_epoch(),
+                           .batch = feed_.batch_size(),
+                           .training_samples = training.pairs.size(),
+                           .validation_samples = validation ? validation->pairs.size() : 0,
+                           .class_names = options.objective.loss.wants_classes() ? channel_names(training.pairs)
+                                                                                 : std::vector<std::string>(),
+                           .hardware = engine.backend().devices().front().model,
+                           .precision = engine.backend().options().precision,
+                           .plan = plan_,
+                           .history = state_.history});
+  }
+
+  TrainResult run() {
+    const TrainResult::End end = take_steps();
+    save();
+    warn_of_constant_predictions();
+    return {end, state_.step, state_.last_loss, median(step_seconds_), plan_, state_.history};
+  }
+
+ private:
+  Graph graph_for(const BatchShape& shape) {
+    return training_graph(engine_.model(), shape, options_.objective,
+                          {.batch_statistics = !options_.freeze_bn, .dropout = options_.dropout}, options_.optimizer,
+                          engine_.backend().options().precision == Precision::fp16);
+  }
+
+  void resume() {
+    std::optional<Checkpoint> checkpoint = latest_checkpoint(options_.out);
+    if (!checkpoint) return;
+    state_ = restore_checkpoint(std::move(*checkpoint), engine_, identity_);
+    observer_.note(text("resuming after step {} of {}", state_.step, total_steps_));
+  }
+
+  // The next step is enqueued while this one runs, unless something between the two needs this one's result.
+  TrainResult::End take_steps() {
+    data::Prefetcher<TrainingBatch> loader([this](int64_t number) { return feed_.load(number); },
+                                           feed_.first_batch_of(state_.step), feed_.first_batch_of(total_steps_));
+    for (int64_t step = state_.step + 1; step <= total_steps_; ++step) {
+      if (has_stalled()) return TrainResult::End::stopped_early;
+      enqueue_step(step, loader);
+      if (step == total_steps_) break;
+      const bool stops = observer_.wants_stop();
+      const bool saves = checkpoint_is_due(step);
+      const bool watches_loss = ends_epoch(step) && options_.schedule.kind == ScheduleKind::plateau;
+      if (stops || saves || watches_loss || validates_after(step)) retire_all_but(0);
+      if (stops) return TrainResult::End::interrupted;
+      if (saves) save();
+    }
+    retire_all_but(0);
+    return TrainResult::End::finished;
+  }
+
+  bool ends_epoch(int64_t step) const { return step % feed_.steps_per_epoch() == 0; }
+  int64_t epoch_of(int64_t step) const { return ceil_div(step, feed_.steps_per_epoch()); }
+
+  bool validates_after(int64_t step) const {
+    return evaluator_ && (step == total_steps_ || (ends_epoch(step) && epoch_of(step) % options_.validate_every == 0));
+  }
+
+  bool checkpoint_is_due(int64_t step) const {
+    if (options_.checkpoint_every > 0) return step % options_.checkpoint_every == 0;
+    return Clock::now() - last_save_ >= kCheckpointInterval;
+  }
+
+  bool has_stalled() const {
+    if (options_.patience == 0 || state_.history.empty()) return false;
+    const EpochRecord& last = state_.history.back();
+    return last.validation && ends_epoch(last.step) && last.epoch - state_.best_epoch >= options_.patience;
+  }
+
+  void enqueue_step(int64_t step, data::Prefetcher<TrainingBatch>& loader) {
+    const double rate =
+        learning_rate(options_.schedule, {step - 1, total_steps_, epoch_of(step) - 1, state_.plateau.cuts});
+    for (bool more = true; more;) {
+      const Clock::time_point started = Clock::now();
+      TrainingBatch next = loader.next();
+      next.controls.learning_rate = rate;
+      RunInputs inputs = next.batch.run_inputs(engine_.model());
+      inputs.tensors = next.controls.inputs();
+      Tensor& key = inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);
+      key.integers()[0] = std::bit_cast<int64_t>(subkey(subkey(options_.seed, kDropoutStream), next.number));
+      in_flight_.push_back({engine_.start(steps_.get(next.batch.shape()), std::move(inputs)), next.batch.samples,
+                            next.controls, started});
+      retire_all_but(1);
+      more = !next.controls.ends_step;
+    }
+  }
+
+  void retire_all_but(size_t count) {
+    while (in_flight_.size() > count) {
+      const BatchInFlight batch = in_flight_.front();
+      in_flight_.pop_front();
+      retire(batch);
+    }
+  }
+
+  void retire(const BatchInFlight& batch) {
+    const NamedTensors outputs = engine_.finish(batch.run);
+    const Clock::time_point now = Clock::now();
+    const int64_t step = state_.step + 1;
+    const double loss = outputs.at(kLossOutput).at(0);
+    if (!std::isfinite(loss)) {
+      fail(
+          "the loss is {} at step {}. {}", loss, step,
+          step == 1
+              ? "Check the range of the images and targets, and the model's weights."
+              : "Training has diverged: try a lower --lr, --warmup or --clip-norm. What was saved before is unharmed.");
+    }
+    if (batch.controls.begins_step)
+      record_ = {.step = step, .epoch = epoch_of(step), .learning_rate = batch.controls.learning_rate};
+    record_.loss += loss * batch.controls.share;
+    record_.samples += batch.samples;
+    record_.seconds += std::chrono::duration<double>(now - std::max(batch.started, last_retired_)).count();
+    last_retired_ = now;
+    state_.tally.add(outputs, batch.samples);
+    if (batch.controls.ends_step) end_step();
+  }
+
+  void end_step() {
+    state_.step = record_.step;
+    state_.last_loss = record_.loss;
+    state_.epoch_seconds += record_.seconds;
+    step_seconds_.push_back(record_.seconds);
+    observer_.step_ended(record_);
+    if (ends_epoch(state_.step) || state_.step == total_steps_) end_epoch();
+  }
+
+  // An epoch that the run's end cuts short leaves the schedule alone, so that a longer run can go on as if unbroken.
+  void end_epoch() {
+    EpochRecord epoch{record_.epoch, state_.step, record_.learning_rate, state_.epoch_seconds, state_.tally.scores()};
+    if (validates_after(state_.step)) validate_epoch(epoch);
+    if (ends_epoch(state_.step)) {
+      if (epoch.validation || !evaluator_) {
+        state_.plateau.observe(epoch.validation.value_or(epoch.training).loss, options_.schedule.patience);
+      }
+      state_.tally = {};
+      state_.epoch_seconds = 0;
+    }
+    if (!state_.history.empty() && state_.history.back().epoch == epoch.epoch) state_.history.pop_back();
+    state_.history.push_back(epoch);
+    observer_.epoch_ended(epoch);
+  }
+
+  void validate_epoch(EpochRecord& epoch) {
+    epoch.validation = evaluator_->run(true);
+    epoch.best = epoch.validation->loss < state_.best_loss;
+    if (!epoch.best) return;
+    state_.best_loss = epoch.validation->loss;
+    state_.best_epoch = epoch.epoch;
+    if (folder_) folder_->prepare_to_write();
+    if (!options_.out.empty()) engine_.save(options_.out / kBestModelFile);
+  }
+
+  void save() {
+    last_save_ = Clock::now();
+    if (options_.out.empty()) return;
+    save_checkpoint(folder_ ? &*folder_ : nullptr, engine_, state_, identity_);
+    engine_.save(options_.out / kLastModelFile);
+    observer_.saved(state_.step);
+  }
+
+  void warn_of_constant_predictions() {
+    if (state_.history.empty()) return;
+    const EpochRecord& last = state_.history.back();
+    if (!last.validation.value_or(last.training).constant_predictions) return;
+    observer_.warn(
+        "the model predicts one class everywhere. Train for longer, or for a rare class try --loss with dice, or "
+        "--class-weights.");
+  }
+
+  Engine& engine_;
+  Observer& observer_;
+  const TrainOptions& options_;
+  TrainingFeed feed_;
+  int64_t total_steps_;
+  RunIdentity identity_;
+  StepCache<BatchShape> steps_;
+  Plan plan_;
+  std::optional<Evaluator> evaluator_;
+  std::optional<RunFolder> folder_;
+
+  RunState state_;
+  std::deque<BatchInFlight> in_flight_;
+  StepRecord record_;  // Of the step that is being retired.
+  std::vector<double> step_seconds_;
+  Clock::time_point last_retired_;
+  Clock::time_point last_save_ = Clock::now();
+};
+
+}  // namespace
+
+void validate(const TrainOptions& options, bool has_validation_data) {
+  constexpr int64_t kMostSteps = 1'000'000'000;
+  validate(options.optimizer);
+  validate(options.schedule);
+  if (options.optimizer.kind == OptimizerKind::lbfgs)
+    fail("lbfgs is for `ortrain optimize`. Train with adam, adamw or sgd.");
+  if (options.steps && options.epochs) fail("give --steps or --epochs, not both.");
+  const int64_t length = options.steps.value_or(options.epochs.value_or(1));
+  if (length < 1 || length > kMostSteps) fail("--steps and --epochs must be from 1 to {}.", kMostSteps);
+  if (options.validate_every < 1) fail("--val-every must be at least 1.");
+  if (options.patience < 0 || options.checkpoint_every < 0)
+    fail("--patience and --checkpoint-every may not be negative.");
+  if (options.patience > 0 && !has_validation_data) {
+    fail("--patience watches the validation loss. Give --val-images and --val-masks, or --val-split.");
+  }
+  if (!options.out.empty()) require_usable(options.out, options.earlier);
+}
+
+TrainResult train(Engine& engine, const Examples& training, const std::optional<Examples>& validation,
+                  const TrainOptions& options) {
+  validate(options, validation.has_value());
+  for (const std::string& note : engine.model().notes()) engine.observer().note(note);
+  tell_classes(engine, training.pairs);
+  return Trainer(engine, training, validation, options).run();
+}
+
+double median(std::vector<double> values) {
+  if (values.empty()) return 0;
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+}  // namespace ortrain

@@ -1,0 +1,54 @@
+// The training loop.
+#pragma once
+
+#include "data/augment.h"
+#include "training/examples.h"
+#include "training/run_folder.h"
+#include "training/schedule.h"
+
+namespace ortrain {
+
+inline constexpr int64_t kDefaultEpochs = 10;
+
+struct TrainOptions {
+  Objective objective;
+  OptimizerOptions optimizer;
+  Schedule schedule;
+  data::Augmentation augmentation;
+  std::optional<int64_t> batch;
+  // One of the two. A step is one update, however many batches it accumulates.
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  uint64_t seed = 0;
+  bool freeze_bn = false;
+  bool dropout = true;
+
+  int64_t validate_every = 1;  // Epochs.
+  // Stops when the validation loss has not improved for this many epochs; 0 never does.
+  int64_t patience = 0;
+
+  std::filesystem::path out;  // The run's folder. If empty nothing is written, and the weights stay in the engine.
+  Earlier earlier = Earlier::refuse;
+  int64_t checkpoint_every = 0;  // Steps; 0 for every five minutes. There is always one at the end.
+};
+
+struct TrainResult {
+  enum class End { finished, stopped_early, interrupted };
+
+  End end = End::finished;
+  int64_t steps = 0;
+  double loss = 0;          // Of the last step, before its update.
+  double step_seconds = 0;  // The median.
+  Plan plan;                // Of the largest batch.
+  std::vector<EpochRecord> history;
+};
+
+// Throws an Error for options that cannot work, before any data is read.
+void validate(const TrainOptions& options, bool has_validation_data);
+
+TrainResult train(Engine& engine, const Examples& training, const std::optional<Examples>& validation,
+                  const TrainOptions& options);
+
+double median(std::vector<double> values);
+
+}  // namespace ortrain
