@@ -40,13 +40,13 @@ std::optional<Fragment> Fragment::view(const Region& box) const {
 ProgramBuilder::ProgramBuilder(Backend& backend, int64_t workspace_limit)
     : backend_(backend), workspace_limit_(workspace_limit), program_{.devices = backend.devices()} {}
 
-Fragment ProgramBuilder::allocate(const Operand& operand, int device, Role role, Tier tier) {
+Fragment ProgramBuilder::allocate(const Operand& operand, int device, BufferRole role, Tier tier) {
   if (operand.bytes() == 0) return {operand, {}};
   program_.buffers.push_back({device, tier, operand.bytes(), role, layer});
   return {operand, {static_cast<int>(program_.buffers.size()) - 1, 0, operand.bytes()}};
 }
 
-Fragment ProgramBuilder::allocate_persistent(const Operand& operand, int device, Role role) {
+Fragment ProgramBuilder::allocate_persistent(const Operand& operand, int device, BufferRole role) {
   Fragment fragment = allocate(operand, device, role);
   if (fragment.span.bytes > 0) program_.buffers.back().persistent = true;
   return fragment;
@@ -78,8 +78,8 @@ void ProgramBuilder::launch(int device, const OpPtr& op, const std::vector<Fragm
     fail("'{}' ({}) on {}: {}", layer, op->name(), program_.devices[device].name, error.what());
   }
   const auto scratch = [](int64_t bytes) { return Operand{.region = {{0, ceil_div(bytes, size_of(DType::f32))}}}; };
-  launch.workspace = allocate(scratch(launch.kernel->workspace_bytes()), device, Role::workspace).span;
-  launch.kept = allocate_persistent(scratch(launch.kernel->kept_bytes()), device, Role::workspace).span;
+  launch.workspace = allocate(scratch(launch.kernel->workspace_bytes()), device, BufferRole::workspace).span;
+  launch.kept = allocate_persistent(scratch(launch.kernel->kept_bytes()), device, BufferRole::workspace).span;
   emit(device, Lane::compute, std::move(launch));
 }
 
@@ -107,7 +107,7 @@ void ProgramBuilder::copy_box(const Region& box, const Fragment& target, const F
 
 std::optional<Fragment> ProgramBuilder::staging_for(const Fragment& fragment) {
   if (tier_of(fragment) != Tier::device || device(device_of(fragment)).shares_host_memory) return std::nullopt;
-  return allocate(fragment.operand, device_of(fragment), Role::communication, Tier::host);
+  return allocate(fragment.operand, device_of(fragment), BufferRole::communication, Tier::host);
 }
 
 void ProgramBuilder::copy(const Fragment& target, const Fragment& source) {
@@ -174,7 +174,7 @@ void ProgramBuilder::all_reduce(const std::vector<std::vector<Fragment>>& tensor
 void ProgramBuilder::all_reduce_by_copies(const std::vector<Fragment>& members, Combiner combiner) {
   const Fragment& root = members[0];
   for (size_t i = 1; i < members.size(); ++i) {
-    const Fragment part = allocate(root.operand, device_of(root), Role::communication);
+    const Fragment part = allocate(root.operand, device_of(root), BufferRole::communication);
     copy(part, members[i]);
     flush_messages();
     combine(combiner, root, part);

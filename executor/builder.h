@@ -29,8 +29,8 @@ class ProgramBuilder {
   // What new buffers and instructions are filed under.
   std::string layer;
 
-  Fragment allocate(const Operand& operand, int device, Role role, Tier tier = Tier::device);
-  Fragment allocate_persistent(const Operand& operand, int device, Role role);
+  Fragment allocate(const Operand& operand, int device, BufferRole role, Tier tier = Tier::device);
+  Fragment allocate_persistent(const Operand& operand, int device, BufferRole role);
 
   void launch(int device, const OpPtr& op, const std::vector<Fragment>& inputs, const std::vector<Fragment>& outputs,
               double flops = 0, std::vector<bool> unchanging = {});

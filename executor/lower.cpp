@@ -27,8 +27,8 @@ void add_variables(const LoweringContext& context, const Uses& uses) {
     VariableSlot slot{value.name, value.group, value.type};
     context.builder.layer = value.name;
     for (int device : context.placement.homes[id]) {
-      const Fragment fragment =
-          context.builder.allocate_persistent(operand, device, is_state ? Role::optimizer_state : Role::weights);
+      const Fragment fragment = context.builder.allocate_persistent(
+          operand, device, is_state ? BufferRole::optimizer_state : BufferRole::weights);
       context.storage.add(id, fragment);
       slot.buffers.push_back(fragment.span.buffer);
     }

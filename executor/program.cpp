@@ -32,7 +32,7 @@ void visit_spans(SomeInstruction& instruction, const Visitor& visitor) {
 
 }  // namespace
 
-const char* name_of(Role role) {
+const char* name_of(BufferRole role) {
   constexpr std::array kNames{"weights", "optimizer_state", "activations", "gradients", "workspace", "communication"};
   return kNames[static_cast<int>(role)];
 }

@@ -16,15 +16,15 @@ namespace ortrain {
 enum class Tier { device, host, disk };
 inline constexpr int kTierCount = 3;
 
-enum class Role { weights, optimizer_state, activations, gradients, workspace, communication };
+enum class BufferRole { weights, optimizer_state, activations, gradients, workspace, communication };
 inline constexpr int kRoleCount = 6;
-const char* name_of(Role role);
+const char* name_of(BufferRole role);
 
 struct Buffer {
   int device = 0;
   Tier tier = Tier::device;
   int64_t bytes = 0;
-  Role role = Role::activations;
+  BufferRole role = BufferRole::activations;
   std::string layer;
   // Has its memory to itself, and holds its content from one run to the next.
   bool persistent = false;
@@ -125,7 +125,7 @@ struct ConstantSlot {
   int buffer = 0;
 };
 
-struct Port {
+struct ProgramPort {
   std::string name;
   TensorType type;
 };
@@ -137,8 +137,8 @@ struct Program {
   std::vector<Instruction> instructions;
   std::vector<VariableSlot> variables;
   std::vector<ConstantSlot> constants;
-  std::vector<Port> inputs;
-  std::vector<Port> outputs;
+  std::vector<ProgramPort> inputs;
+  std::vector<ProgramPort> outputs;
 
   int stream_count() const { return static_cast<int>(devices.size()) * kLaneCount; }
   int64_t arena(int device, Tier tier) const { return arena_bytes[device][static_cast<int>(tier)]; }

@@ -68,7 +68,7 @@ void Session::wait(int64_t run) { state_->wait(run); }
 void Session::wait_for_all() { state_->wait(state_->started); }
 
 NamedTensors Session::run(const Plan& plan, const NamedTensors& inputs) {
-  for (const Port& port : plan.program->inputs) {
+  for (const ProgramPort& port : plan.program->inputs) {
     const auto found = inputs.find(port.name);
     if (found != inputs.end() && found->second.type() != port.type) {
       fail("the input '{}' is {}, but the plan is for {}", port.name, to_string(found->second.shape()),
@@ -76,7 +76,7 @@ NamedTensors Session::run(const Plan& plan, const NamedTensors& inputs) {
     }
   }
   NamedTensors outputs;
-  for (const Port& port : plan.program->outputs) outputs[port.name] = Tensor(port.type.shape, port.type.dtype);
+  for (const ProgramPort& port : plan.program->outputs) outputs[port.name] = Tensor(port.type.shape, port.type.dtype);
   const auto read = [&](const std::string& name, const Region& region, void* elements) {
     if (!inputs.contains(name)) fail("the input '{}' was not given", name);
     const Tensor& tensor = inputs.at(name);

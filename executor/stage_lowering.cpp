@@ -154,8 +154,9 @@ class StageLowering {
       keep(task, position, i, outputs[i]);
   }
 
-  Role role_of(size_t position) const {
-    return graph_.nodes[stage_.nodes[position]].phase == Phase::forward ? Role::activations : Role::gradients;
+  BufferRole role_of(size_t position) const {
+    return graph_.nodes[stage_.nodes[position]].phase == Phase::forward ? BufferRole::activations
+                                                                        : BufferRole::gradients;
   }
 
   // Where the device keeps its whole part of an output.
@@ -256,7 +257,7 @@ class StageLowering {
     // Devices with no work join in, since collectives over all devices are the fast ones.
     if (result.size() == 1 && result[0].size() > 1) {
       for (int device : idle) {
-        result[0].push_back(builder_.allocate(result[0][0].operand, device, Role::communication));
+        result[0].push_back(builder_.allocate(result[0][0].operand, device, BufferRole::communication));
         builder_.fill_with_identity(space(node).op->combiner(), result[0].back());
       }
       std::ranges::sort(result[0], {}, [&](const Fragment& member) { return builder_.device_of(member); });

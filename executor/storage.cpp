@@ -75,11 +75,11 @@ bool Storage::is_local(ValueId value, const Region& region, int device) const {
 Fragment Storage::read_input(ValueId value, const Region& region, int device) {
   const Operand wanted = operand(value, region);
   const bool lands_early = early_inputs_ && !builder_.device(device).shares_host_memory;
-  const Fragment landing = lands_early ? builder_.allocate_persistent(wanted, device, Role::communication)
-                                       : builder_.allocate(wanted, device, Role::activations);
+  const Fragment landing = lands_early ? builder_.allocate_persistent(wanted, device, BufferRole::communication)
+                                       : builder_.allocate(wanted, device, BufferRole::activations);
   builder_.read_input(graph_.values[value].name, landing);
   if (!lands_early) return landing;
-  Fragment working = builder_.allocate(wanted, device, Role::activations);
+  Fragment working = builder_.allocate(wanted, device, BufferRole::activations);
   builder_.copy(working, landing);
   return working;
 }
@@ -97,7 +97,7 @@ Fragment Storage::fetch(ValueId value, const Region& region, int device, bool ke
     return fragment;
   }
   if (!is_here && about.kind == ValueKind::constant) {
-    add(value, builder_.allocate_persistent(operand(value, whole(about.type.shape)), device, Role::weights));
+    add(value, builder_.allocate_persistent(operand(value, whole(about.type.shape)), device, BufferRole::weights));
     builder_.program().constants.push_back({about.constant, fragments_[value].back().span.buffer});
   }
   Fragment fragment = gather(fragments_[value], wanted, device, assembly);
@@ -123,7 +123,7 @@ Fragment Storage::gather(const std::vector<Fragment>& sources, const Operand& wa
     if (view && view->span.offset % kOperandAlignment == 0) return *view;
   }
 
-  Fragment target = builder_.allocate(wanted, device, Role::communication);
+  Fragment target = builder_.allocate(wanted, device, BufferRole::communication);
   std::vector<Region> missing{wanted.region};
   for (const Fragment* source : nearest_first) {
     std::vector<Region> still_missing;
@@ -148,7 +148,7 @@ void Storage::bring(const Region& box, const Fragment& target, Fragment source, 
   }
   if (!is_local) {
     const Fragment message = packed(box, source);
-    source = slot ? *slot : builder_.allocate(message.operand, device, Role::communication);
+    source = slot ? *slot : builder_.allocate(message.operand, device, BufferRole::communication);
     builder_.copy(source, message);
     if (slot) return;
   }
@@ -157,7 +157,7 @@ void Storage::bring(const Region& box, const Fragment& target, Fragment source, 
 
 Fragment Storage::reloaded(const Region& box, const Fragment& spilled) {
   const Fragment hull = *spilled.view(contiguous_hull(box, spilled.region()));
-  Fragment loaded = builder_.allocate(hull.operand, builder_.device_of(spilled), Role::communication);
+  Fragment loaded = builder_.allocate(hull.operand, builder_.device_of(spilled), BufferRole::communication);
   builder_.copy(loaded, hull);
   return loaded;
 }
@@ -165,7 +165,7 @@ Fragment Storage::reloaded(const Region& box, const Fragment& spilled) {
 Fragment Storage::packed(const Region& box, const Fragment& source) {
   if (const std::optional<Fragment> view = source.view(box)) return *view;
   const Operand operand{source.operand.dtype, source.operand.whole, box};
-  Fragment message = builder_.allocate(operand, builder_.device_of(source), Role::communication);
+  Fragment message = builder_.allocate(operand, builder_.device_of(source), BufferRole::communication);
   builder_.copy_box(box, message, source);
   return message;
 }
