@@ -47,7 +47,7 @@ int64_t untie_aliases(OnnxGraph& graph, const Roles& roles) {
 // A weight of the node that other nodes use too and that no exporter can have merged by accident; or nothing.
 std::string shared_weight(const OnnxGraph& graph, const Wiring& wiring, const OnnxNode& node) {
   const auto weight = graph.initializers.find(node.input(1));
-  const bool is_shared = role_of_slot(node, 1) == TensorRole::weight && weight != graph.initializers.end() &&
+  const bool is_shared = role_of_slot(node, 1) == Role::weight && weight != graph.initializers.end() &&
                          wiring.readers(weight->first).size() > 1 && !is_uniform(weight->second);
   return is_shared ? weight->first : "";
 }
@@ -60,7 +60,7 @@ std::string repeated_layer(const OnnxGraph& graph, const Wiring& wiring, const O
   const OnnxNode* next = &node;
   for (int step = 0; step < kLookBack && next != nullptr; ++step, next = wiring.producer(next->input(0))) {
     path += " " + next->type;
-    if (role_of_slot(*next, 1) != TensorRole::weight) continue;
+    if (role_of_slot(*next, 1) != Role::weight) continue;
     const std::string weight = shared_weight(graph, wiring, *next);
     return weight.empty() ? "" : path + " " + weight;
   }
@@ -75,7 +75,7 @@ int64_t untie_uses(OnnxGraph& graph, const Roles& roles) {
   for (auto& [name, tensor] : graph.initializers) {
     if (!is_variable(roles, name) && tensor.origin != Origin::buffer) continue;
     if (wiring.readers(name).size() < 2 || !is_uniform(tensor)) continue;
-    const auto is_parameter = [](Wiring::Reader use) { return role_of_slot(*use.node, use.slot) != TensorRole::constant; };
+    const auto is_parameter = [](Wiring::Reader use) { return role_of_slot(*use.node, use.slot) != Role::constant; };
     if (!is_variable(roles, name) && std::ranges::none_of(wiring.readers(name), is_parameter)) continue;
     merged.insert(name);
     // The tag was that of whichever tensor survived.
@@ -93,8 +93,8 @@ int64_t untie_uses(OnnxGraph& graph, const Roles& roles) {
       if (!key.second.empty() && repeated.contains(key)) {
         node.inputs[slot] = repeated.at(key);
       } else if (!claimed.insert(name).second) {
-        const TensorRole role = role_of_slot(node, slot);
-        node.inputs[slot] = names.like(text("{}/{}", node.label(), role == TensorRole::constant ? "operand" : name_of(role)));
+        const Role role = role_of_slot(node, slot);
+        node.inputs[slot] = names.like(text("{}/{}", node.label(), role == Role::constant ? "operand" : name_of(role)));
         graph.initializers[node.inputs[slot]] = copy_of(graph.initializers.at(name));
         ++copies;
       }
@@ -138,7 +138,7 @@ bool changes_resolution(const OnnxNode& node) {
 // The values that lie between two layers with weights and at which a block ends.
 std::set<std::string> block_ends(const OnnxGraph& graph, const Roles& roles) {
   const auto has_weights = [&](const OnnxNode& node) {
-    return role_of_slot(node, 1) == TensorRole::weight && is_variable(roles, node.input(1));
+    return role_of_slot(node, 1) == Role::weight && is_variable(roles, node.input(1));
   };
   std::set<std::string> after_weights;
   for (const OnnxNode& node : graph.nodes) {
@@ -184,14 +184,14 @@ double normal(uint64_t key, uint64_t counter) {
 
 double initial_value(const TensorRole& role, uint64_t key, int64_t index) {
   switch (role.role) {
-    case TensorRole::weight:
+    case Role::weight:
       return normal(key, index) * std::sqrt(2 / static_cast<double>(role.fan_in));
-    case TensorRole::other_parameter:
+    case Role::other_parameter:
       return normal(key, index) * 0.02;
-    case TensorRole::slope:
+    case Role::slope:
       return 0.25;
-    case TensorRole::scale:
-    case TensorRole::variance:
+    case Role::scale:
+    case Role::variance:
       return 1;
     default:
       return 0;
@@ -232,7 +232,7 @@ int64_t restore_biases(OnnxGraph& graph, const Roles& roles) {
 
 int64_t count_missing_biases(const OnnxGraph& graph) {
   const Wiring wiring(graph);
-  const auto shifts = [](const OnnxNode& next) { return role_of_slot(next, 1) == TensorRole::scale || next.type == "Add"; };
+  const auto shifts = [](const OnnxNode& next) { return role_of_slot(next, 1) == Role::scale || next.type == "Add"; };
   return std::ranges::count_if(graph.nodes, [&](const OnnxNode& node) {
     return node.is_any_of({"Conv", "ConvTranspose"}) && !node.has_input(2) && !feeds(wiring, node, shifts);
   });

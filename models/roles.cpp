@@ -115,7 +115,7 @@ class RoleFinder {
     TensorRole& found = roles_[name];
     if (found.is_variable()) return;
     const OnnxTensor& tensor = graph_.initializers.at(name);
-    TensorRole role = role_of_slot(node, slot);
+    Role role = role_of_slot(node, slot);
     if (is_statistic(role) && !values_[node.inputs[slot]].rearranged) return;
     if (tensor.origin == Origin::buffer && !is_statistic(role)) {
       found.reason = "a buffer in the source model";
@@ -125,17 +125,17 @@ class RoleFinder {
       found.reason = "stands in for a parameter that the layer does not have";
       return;
     }
-    if (role == TensorRole::constant && is_channel_operand(node, slot, tensor)) {
-      role = node.type == "Mul" ? TensorRole::scale : TensorRole::bias;
+    if (role == Role::constant && is_channel_operand(node, slot, tensor)) {
+      role = node.type == "Mul" ? Role::scale : Role::bias;
     }
-    if (role == TensorRole::constant && tensor.origin == Origin::parameter && !is_setting(node, slot)) {
-      found.role = TensorRole::other_parameter;
+    if (role == Role::constant && tensor.origin == Origin::parameter && !is_setting(node, slot)) {
+      found.role = Role::other_parameter;
       found.reason = "a parameter in the source model";
     }
-    if (role == TensorRole::constant) return;
+    if (role == Role::constant) return;
     found.role = role;
     found.reason = text("{} of {}", name_of(role), node.type);
-    if (role == TensorRole::weight) {
+    if (role == Role::weight) {
       found.order = weight_order(node, slot, tensor.shape.size());
       found.fan_in = fan_in(node, slot, tensor.shape);
     }
@@ -185,15 +185,15 @@ std::vector<TensorRole*> matching(Roles& roles, const std::string& glob) {
 
 }  // namespace
 
-const char* name_of(TensorRole role) {
+const char* name_of(Role role) {
   constexpr const char* kNames[] = {"constant",    "weight",          "bias",     "scale", "slope",
                                     "moving_mean", "moving_variance", "parameter"};
   return kNames[static_cast<int>(role)];
 }
 
-TensorRole role_of_slot(const OnnxNode& node, size_t slot) {
-  using enum TensorRole;
-  std::vector<TensorRole> slots;
+Role role_of_slot(const OnnxNode& node, size_t slot) {
+  using enum Role;
+  std::vector<Role> slots;
   if (node.is_any_of({"Conv", "ConvTranspose"})) {
     slots = {constant, weight, bias};
   } else if (node.is_any_of({"Gemm", "MatMul"})) {
@@ -220,7 +220,7 @@ void apply_globs(Roles& roles, const std::vector<std::string>& freeze, const std
       role->frozen = false;
       // A broad glob must not catch the scales of a Resize.
       if (!role->is_variable() && !role->is_setting) {
-        role->role = TensorRole::other_parameter;
+        role->role = Role::other_parameter;
         role->reason = text("unfrozen by '{}'", glob);
       }
     }

@@ -6,15 +6,15 @@
 
 namespace ortrain {
 
-enum class TensorRole { constant, weight, bias, scale, slope, mean, variance, other_parameter };
+enum class Role { constant, weight, bias, scale, slope, mean, variance, other_parameter };
 
-const char* name_of(TensorRole role);
-inline bool is_statistic(TensorRole role) { return role == TensorRole::mean || role == TensorRole::variance; }
+const char* name_of(Role role);
+inline bool is_statistic(Role role) { return role == Role::mean || role == Role::variance; }
 // What an initializer would be in that input of the node, by the operator's definition alone.
-TensorRole role_of_slot(const OnnxNode& node, size_t slot);
+Role role_of_slot(const OnnxNode& node, size_t slot);
 
 struct TensorRole {
-  TensorRole role = TensorRole::constant;
+  Role role = Role::constant;
   std::string reason;
   bool frozen = false;
   bool is_setting = false;  // Needed to lower a node, so it cannot be a variable.
@@ -22,7 +22,7 @@ struct TensorRole {
   std::string group;        // For colocation; empty for its own.
   int64_t fan_in = 1;
 
-  bool is_variable() const { return role != TensorRole::constant; }
+  bool is_variable() const { return role != Role::constant; }
   bool is_parameter() const { return is_variable() && !is_statistic(role); }
   bool trains() const { return is_parameter() && !frozen; }
 };
