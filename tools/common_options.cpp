@@ -89,6 +89,61 @@ std::unique_ptr<Engine> EngineArguments::open(Console& console, Observer& observ
   return engine;
 }
 
+void TrainArguments::declare(Options& options) {
+  options.group("Data");
+  declare_further_inputs(options, further);
+  declare_batch(options, train.batch);
+  options.size("crop", "Train on random crops of this size", crop);
+  options.custom("augment", "LIST", std::string(data::Augmentation::help()),
+                 [this](const std::string& list) { train.augmentation = data::Augmentation::parse(list); });
+  declare_data(options, data);
+  options.group("Validation");
+  options.value("val-split", "SHARE", "Or: validate on this share of the training data, such as 0.2", validation_split);
+  options.value("val-every", "EPOCHS", "How often", train.validate_every);
+  options.value("patience", "EPOCHS", "Stop when the validation loss has not improved for so long; 0 never does",
+                train.patience);
+  options.group("Run");
+  options.value("epochs", "N", text("Passes over the data; by default {}", kDefaultEpochs), train.epochs);
+  options.value("steps", "N", "Or: updates", train.steps);
+  options.value("checkpoint-every", "STEPS", "0 for every five minutes", train.checkpoint_every);
+  options.flag("resume", "Go on from --out, or begin if nothing is there", resume).unrecorded();
+  options.flag("overwrite", "Replace the run in --out", overwrite).unrecorded();
+  declare_objective(options, train.objective);
+  declare_optimizer(options, train.optimizer);
+  options.value("lr", "RATE", "The learning rate", train.schedule.rate);
+  declare_schedule(options, train.schedule, "EPOCHS");
+  options.value("accumulate", "N", "Batches whose gradients make one step", train.optimizer.accumulate);
+  options.group("Model");
+  options.flag("freeze-bn", "BatchNorm uses and keeps its stored statistics", train.freeze_bn);
+  options.flag("no-dropout", "Turn all dropout off", train.dropout, false);
+}
+
+void TrainArguments::settle(bool has_validation_data, uint64_t seed) {
+  if (resume && overwrite) throw UsageError("give --resume or --overwrite, not both.");
+  if (validation_split && has_validation_data) throw UsageError("give --val-split or --val-images, not both.");
+  if (validation_split && !(*validation_split > 0 && *validation_split < 1))
+    fail("--val-split must be above 0 and below 1.");
+  if (resume) train.earlier = Earlier::resume;
+  if (overwrite) train.earlier = Earlier::overwrite;
+  train.augmentation.crop = crop;
+  train.seed = seed;
+  validate(train, validation_split || has_validation_data);
+}
+
+void declare_prediction(Options& options, PredictOptions& predict) {
+  declare_further_inputs(options, predict.further_inputs);
+  declare_batch(options, predict.batch);
+  declare_images(options, predict.images);
+  options.value("overlap", "SHARE", "Of neighbouring windows, if the model's size is baked in", predict.overlap);
+}
+
+void declare_result_files(Options& options, FileOptions& files) {
+  options.parsed("write", "WHAT", "masks, probabilities or values; by default masks, or values in a .npy file",
+                 files.rendering, parse_rendering);
+  options.value("threshold", "P", "The probability above which one channel means foreground", files.threshold);
+  options.flag("overlay", "Also write NAME_overlay.png: the classes in colour over the image", files.overlay);
+}
+
 void declare_images(Options& options, ImageOptions& images) {
   options.size("resize", "Resize every image first", images.resize);
   options.value("mean", "LIST", "Subtracted from images scaled to 0..1; by default what the model was trained with",

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "tools/command.h"
-#include "training/examples.h"
-#include "training/schedule.h"
+#include "training/result_files.h"
+#include "training/train.h"
 
 namespace ortrain {
 
@@ -23,6 +23,24 @@ struct EngineArguments {
   std::unique_ptr<Engine> open(Console& console) const { return open(console, console); }
 };
 
+// How to train, apart from where the data come from and where the run goes.
+struct TrainArguments {
+  TrainOptions train;
+  DataOptions data;
+  NamedPaths further;
+  std::optional<double> validation_split;
+  Shape crop;
+  bool resume = false;
+  bool overwrite = false;
+
+  void declare(Options& options);
+  // Completes `train` once the options have their values, and throws for those that cannot work.
+  void settle(bool has_validation_data, uint64_t seed);
+};
+
+void declare_prediction(Options& options, PredictOptions& predict);
+// All but the place itself.
+void declare_result_files(Options& options, FileOptions& files);
 void declare_images(Options& options, ImageOptions& images);
 void declare_named_paths(Options& options, const std::string& name, const std::string& help, NamedPaths& paths);
 void declare_further_inputs(Options& options, NamedPaths& paths);

@@ -87,16 +87,10 @@ class InferCommand final : public Command {
         .positional()
         .repeatable();
     options.group("Data");
-    declare_further_inputs(options, predict_.further_inputs);
-    declare_batch(options, predict_.batch);
-    declare_images(options, predict_.images);
-    options.value("overlap", "SHARE", "Of neighbouring windows, if the model's size is baked in", predict_.overlap);
+    declare_prediction(options, predict_);
     options.group("Results");
     options.value("out", "PATH", "A folder, an image or a .npy file", files_.out).required();
-    options.parsed("write", "WHAT", "masks, probabilities or values; by default masks, or values in a .npy file",
-                   files_.rendering, parse_rendering);
-    options.value("threshold", "P", "The probability above which one channel means foreground", files_.threshold);
-    options.flag("overlay", "Also write NAME_overlay.png: the classes in colour over the image", files_.overlay);
+    declare_result_files(options, files_);
     engine_.declare_execution(options);
   }
 

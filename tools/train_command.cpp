@@ -61,26 +61,23 @@ class TrainCommand final : public Command {
 
   void declare(Options& options) override {
     declare_data_options(options);
-    declare_run(options);
-    declare_objective(options, train_.objective);
-    declare_optimizer(options, train_.optimizer);
-    options.value("lr", "RATE", "The learning rate", train_.schedule.rate);
-    declare_schedule(options, train_.schedule, "EPOCHS");
-    options.value("accumulate", "N", "Batches whose gradients make one step", train_.optimizer.accumulate);
+    options.group("Run");
+    options.value("out", "DIR", "The folder for models, checkpoints and reports", recipe_.train.out)
+        .required()
+        .unrecorded();
+    recipe_.declare(options);
     engine_.declare_model(options);
     engine_.declare_repairs(options);
-    options.flag("freeze-bn", "BatchNorm uses and keeps its stored statistics", train_.freeze_bn);
-    options.flag("no-dropout", "Turn all dropout off", train_.dropout, false);
     engine_.declare_execution(options);
   }
 
   void run(const Invocation& call) override {
     settle_options();
-    RunObserver observer(call, train_.out);
+    RunObserver observer(call, recipe_.train.out);
     const std::unique_ptr<Engine> engine = engine_.open(call.console, observer);
     const auto [training, validation] = open_data(*engine);
     catch_stop_signals();
-    const TrainResult result = train(*engine, training, validation, train_);
+    const TrainResult result = train(*engine, training, validation, recipe_.train);
     summarize(result, call.console);
     if (call.console.wants_json()) call.console.print_json(to_json(result, channel_names(training.pairs)));
     if (result.end == TrainResult::End::interrupted) throw Interrupted();
@@ -93,86 +90,50 @@ class TrainCommand final : public Command {
     options.value("masks", "PATH", "What the model should give for them, paired by name", masks_)
         .also("targets")
         .required();
-    declare_further_inputs(options, further_);
-    declare_batch(options, train_.batch);
-    options.size("crop", "Train on random crops of this size", crop_);
-    options.custom("augment", "LIST", std::string(data::Augmentation::help()),
-                   [this](const std::string& list) { train_.augmentation = data::Augmentation::parse(list); });
-    declare_data(options, data_);
     options.group("Validation");
     options.value("val-images", "PATH", "Images to validate on", validation_images_);
     options.value("val-masks", "PATH", "Their masks", validation_masks_).also("val-targets");
     declare_named_paths(options, "val-input", "Their further inputs; by default those of --input", validation_further_);
-    options.value("val-split", "SHARE", "Or: validate on this share of the training data, such as 0.2",
-                  validation_split_);
-    options.value("val-every", "EPOCHS", "How often", train_.validate_every);
-    options.value("patience", "EPOCHS", "Stop when the validation loss has not improved for so long; 0 never does",
-                  train_.patience);
-  }
-
-  void declare_run(Options& options) {
-    options.group("Run");
-    options.value("out", "DIR", "The folder for models, checkpoints and reports", train_.out).required().unrecorded();
-    options.value("epochs", "N", text("Passes over the data; by default {}", kDefaultEpochs), train_.epochs);
-    options.value("steps", "N", "Or: updates", train_.steps);
-    options.value("checkpoint-every", "STEPS", "0 for every five minutes", train_.checkpoint_every);
-    options.flag("resume", "Go on from --out, or begin if nothing is there", resume_).unrecorded();
-    options.flag("overwrite", "Replace the run in --out", overwrite_).unrecorded();
   }
 
   void settle_options() {
-    if (resume_ && overwrite_) throw UsageError("give --resume or --overwrite, not both.");
     if (validation_images_.empty() != validation_masks_.empty())
       throw UsageError("--val-images and --val-masks go together.");
-    if (validation_split_ && !validation_images_.empty())
-      throw UsageError("give --val-split or --val-images, not both.");
-    if (validation_split_ && !(*validation_split_ > 0 && *validation_split_ < 1))
-      fail("--val-split must be above 0 and below 1.");
-    if (resume_) train_.earlier = Earlier::resume;
-    if (overwrite_) train_.earlier = Earlier::overwrite;
-    train_.augmentation.crop = crop_;
-    train_.seed = engine_.load.seed;
-    validate(train_, validation_split_ || !validation_images_.empty());
+    recipe_.settle(!validation_images_.empty(), engine_.load.seed);
   }
 
   std::pair<Examples, std::optional<Examples>> open_data(Engine& engine) const {
-    data::DatasetOptions settings = dataset_options(engine, data_, train_.objective.loss);
-    const Examples training = open_examples(engine, images_, masks_, further_, settings);
-    if (validation_split_) return training.split(*validation_split_, train_.seed);
+    data::DatasetOptions settings = dataset_options(engine, recipe_.data, recipe_.train.objective.loss);
+    const Examples training = open_examples(engine, images_, masks_, recipe_.further, settings);
+    if (recipe_.validation_split) return training.split(*recipe_.validation_split, recipe_.train.seed);
     if (validation_images_.empty()) return {training, std::nullopt};
     settings.class_map = training.pairs.class_map();
     NamedPaths further = validation_further_;
-    further.insert(further_.begin(), further_.end());
+    further.insert(recipe_.further.begin(), recipe_.further.end());
     return {training, open_examples(engine, validation_images_, validation_masks_, further, settings)};
   }
 
   void summarize(const TrainResult& result, Console& console) const {
     if (result.end == TrainResult::End::stopped_early) {
-      console.say(text("stopped early: the validation loss has not improved for {} epochs", train_.patience));
+      console.say(text("stopped early: the validation loss has not improved for {} epochs", recipe_.train.patience));
     }
     if (result.end == TrainResult::End::interrupted) {
       console.say(text("saved after step {}; the same command with --resume goes on from there", result.steps));
     }
-    console.say(text("{}: after {} steps", (train_.out / kLastModelFile).string(), result.steps));
+    console.say(text("{}: after {} steps", (recipe_.train.out / kLastModelFile).string(), result.steps));
     const auto best = std::ranges::find(result.history.rbegin(), result.history.rend(), true, &EpochRecord::best);
     if (best == result.history.rend()) return;
-    console.say(text("{}: after epoch {}, validation {}", (train_.out / kBestModelFile).string(), best->epoch,
+    console.say(text("{}: after epoch {}, validation {}", (recipe_.train.out / kBestModelFile).string(), best->epoch,
                      format_scores(*best->validation)));
   }
 
   EngineArguments engine_;
-  TrainOptions train_;
-  DataOptions data_;
+  TrainArguments recipe_;
   fs::path images_;
   fs::path masks_;
-  NamedPaths further_;
   fs::path validation_images_;
   fs::path validation_masks_;
   NamedPaths validation_further_;
-  std::optional<double> validation_split_;
-  Shape crop_;
-  bool resume_ = false;
-  bool overwrite_ = false;
 };
 
 }  // namespace

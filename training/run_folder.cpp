@@ -39,7 +39,8 @@ void remove_partial_files(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
     const std::string name = entry.path().filename().string();
     const auto is_its = [&](const char* result) { return name.starts_with(text(".{}.", result)); };
-    if (name.ends_with(".partial") && std::ranges::any_of(kResults, is_its)) fs::remove(entry.path(), ignored);
+    const bool ours = std::ranges::any_of(kResults, is_its) || is_its(kMetricsFile) || is_its(kReportFile);
+    if (ours && name.ends_with(".partial")) fs::remove(entry.path(), ignored);
   }
 }
 

@@ -26,6 +26,7 @@ class RunFolder {
   // Call before writing a checkpoint. The first call removes a run that is to be overwritten, which thus stays whole
   // until the new run has something to show.
   void prepare_to_write();
+  bool holds_unwanted_run() const { return holds_unwanted_run_; }
 
  private:
   std::filesystem::path path_;
@@ -37,6 +38,9 @@ inline constexpr const char* kCheckpointFile = "checkpoint.bin";
 inline constexpr const char* kPreviousCheckpointFile = "checkpoint.previous.bin";
 inline constexpr const char* kLastModelFile = "last.onnx";
 inline constexpr const char* kBestModelFile = "best.onnx";
+inline constexpr const char* kMetricsFile = "metrics.csv";
+inline constexpr const char* kReportFile = "report.html";
+inline constexpr const char* kEventsFolder = "tensorboard";
 
 // The newest checkpoint in a run's folder, if there is one.
 std::optional<Checkpoint> latest_checkpoint(const std::filesystem::path& folder);

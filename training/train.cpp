@@ -9,6 +9,7 @@
 #include "runtime/error.h"
 #include "runtime/random.h"
 #include "training/evaluate.h"
+#include "training/report/run_report.h"
 #include "training/run_state.h"
 #include "training/training_feed.h"
 
@@ -42,40 +43,37 @@ class Trainer {
                    {"--accumulate", text("{}", options.optimizer.accumulate)},
                    {"--optimizer", name_of(options.optimizer.kind)},
                    {"--seed", text("{}", options.seed)}}),
-        steps_(engine, [this](const BatchShape& shape) { return graph_for(shape); }),
+        steps_(engine, [this](const BatchShape& shape) { return training_graph(engine_, shape, options_); }),
         plan_(steps_.get(feed_.load(feed_.largest_batch()).batch.shape()).plan) {
     if (validation) evaluator_.emplace(engine, *validation, options.objective, feed_.batch_size(), true);
     if (!options.out.empty() && engine.leads()) folder_.emplace(options.out, options.earlier);
     if (!options.out.empty() && options.earlier == Earlier::resume) resume();
     remember_data(engine, training.pairs, options.objective.loss);
-    observer_.run_started({.steps_done = state_.step,
-                           .total_steps = total_steps_,
-                           .steps_per_epoch = feed_.steps_per_epoch(),
-                           .batch = feed_.batch_size(),
-                           .training_samples = training.pairs.size(),
-                           .validation_samples = validation ? validation->pairs.size() : 0,
-                           .class_names = options.objective.loss.wants_classes() ? channel_names(training.pairs)
-                                                                                 : std::vector<std::string>(),
-                           .hardware = engine.backend().devices().front().model,
-                           .precision = engine.backend().options().precision,
-                           .plan = plan_,
-                           .history = state_.history});
+    const RunStart start{.steps_done = state_.step,
+                         .total_steps = total_steps_,
+                         .steps_per_epoch = feed_.steps_per_epoch(),
+                         .batch = feed_.batch_size(),
+                         .training_samples = training.pairs.size(),
+                         .validation_samples = validation ? validation->pairs.size() : 0,
+                         .class_names = options.objective.loss.wants_classes() ? channel_names(training.pairs)
+                                                                               : std::vector<std::string>(),
+                         .hardware = engine.backend().devices().front().model,
+                         .precision = engine.backend().options().precision,
+                         .plan = plan_,
+                         .history = state_.history};
+    observer_.run_started(start);
+    if (folder_) report_.emplace(engine, *folder_, start, validation.value_or(training), options);
   }
 
   TrainResult run() {
     const TrainResult::End end = take_steps();
     save();
+    if (report_) report_->run_ended();
     warn_of_constant_predictions();
     return {end, state_.step, state_.last_loss, median(step_seconds_), plan_, state_.history};
   }
 
  private:
-  Graph graph_for(const BatchShape& shape) {
-    return training_graph(engine_.model(), shape, options_.objective,
-                          {.batch_statistics = !options_.freeze_bn, .dropout = options_.dropout}, options_.optimizer,
-                          engine_.backend().options().precision == Precision::fp16);
-  }
-
   void resume() {
     std::optional<Checkpoint> checkpoint = latest_checkpoint(options_.out);
     if (!checkpoint) return;
@@ -127,10 +125,7 @@ class Trainer {
       const Clock::time_point started = Clock::now();
       TrainingBatch next = loader.next();
       next.controls.learning_rate = rate;
-      RunInputs inputs = next.batch.run_inputs(engine_.model());
-      inputs.tensors = next.controls.inputs();
-      Tensor& key = inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);
-      key.integers()[0] = std::bit_cast<int64_t>(subkey(subkey(options_.seed, kDropoutStream), next.number));
+      RunInputs inputs = training_inputs(engine_, next.batch, next.controls, options_.seed, next.number);
       in_flight_.push_back({engine_.start(steps_.get(next.batch.shape()), std::move(inputs)), next.batch.samples,
                             next.controls, started});
       retire_all_but(1);
@@ -150,14 +145,7 @@ class Trainer {
     const NamedTensors outputs = engine_.finish(batch.run);
     const Clock::time_point now = Clock::now();
     const int64_t step = state_.step + 1;
-    const double loss = outputs.at(kLossOutput).at(0);
-    if (!std::isfinite(loss)) {
-      fail(
-          "the loss is {} at step {}. {}", loss, step,
-          step == 1
-              ? "Check the range of the images and targets, and the model's weights."
-              : "Training has diverged: try a lower --lr, --warmup or --clip-norm. What was saved before is unharmed.");
-    }
+    const double loss = finite_loss(outputs, step);
     if (batch.controls.begins_step)
       record_ = {.step = step, .epoch = epoch_of(step), .learning_rate = batch.controls.learning_rate};
     record_.loss += loss * batch.controls.share;
@@ -174,6 +162,7 @@ class Trainer {
     state_.epoch_seconds += record_.seconds;
     step_seconds_.push_back(record_.seconds);
     observer_.step_ended(record_);
+    if (report_) report_->step_ended(record_);
     if (ends_epoch(state_.step) || state_.step == total_steps_) end_epoch();
   }
 
@@ -191,6 +180,7 @@ class Trainer {
     if (!state_.history.empty() && state_.history.back().epoch == epoch.epoch) state_.history.pop_back();
     state_.history.push_back(epoch);
     observer_.epoch_ended(epoch);
+    if (report_) report_->epoch_ended(epoch);
   }
 
   void validate_epoch(EpochRecord& epoch) {
@@ -230,6 +220,7 @@ class Trainer {
   Plan plan_;
   std::optional<Evaluator> evaluator_;
   std::optional<RunFolder> folder_;
+  std::optional<RunReport> report_;
 
   RunState state_;
   std::deque<BatchInFlight> in_flight_;
@@ -257,6 +248,32 @@ void validate(const TrainOptions& options, bool has_validation_data) {
     fail("--patience watches the validation loss. Give --val-images and --val-masks, or --val-split.");
   }
   if (!options.out.empty()) require_usable(options.out, options.earlier);
+}
+
+Graph training_graph(Engine& engine, const BatchShape& shape, const TrainOptions& options) {
+  return training_graph(engine.model(), shape, options.objective,
+                        {.batch_statistics = !options.freeze_bn, .dropout = options.dropout}, options.optimizer,
+                        engine.backend().options().precision == Precision::fp16);
+}
+
+RunInputs training_inputs(const Engine& engine, const Batch& batch, const OptimizerControls& controls, uint64_t seed,
+                          int64_t number) {
+  RunInputs inputs = batch.run_inputs(engine.model());
+  inputs.tensors = controls.inputs();
+  Tensor& key = inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);
+  key.integers()[0] = std::bit_cast<int64_t>(subkey(subkey(seed, kDropoutStream), number));
+  return inputs;
+}
+
+double finite_loss(const NamedTensors& outputs, int64_t step) {
+  const double loss = outputs.at(kLossOutput).at(0);
+  if (!std::isfinite(loss)) {
+    fail("the loss is {} at step {}. {}", loss, step,
+         step == 1
+             ? "Check the range of the images and targets, and the model's weights."
+             : "Training has diverged: try a lower --lr, --warmup or --clip-norm. What was saved before is unharmed.");
+  }
+  return loss;
 }
 
 TrainResult train(Engine& engine, const Examples& training, const std::optional<Examples>& validation,

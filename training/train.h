@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/augment.h"
-#include "training/examples.h"
+#include "training/batch.h"
 #include "training/run_folder.h"
 #include "training/schedule.h"
 
@@ -48,6 +48,13 @@ void validate(const TrainOptions& options, bool has_validation_data);
 
 TrainResult train(Engine& engine, const Examples& training, const std::optional<Examples>& validation,
                   const TrainOptions& options);
+
+// The parts of a step. `number` counts the run's batches, and chooses what dropout drops.
+Graph training_graph(Engine& engine, const BatchShape& shape, const TrainOptions& options);
+RunInputs training_inputs(const Engine& engine, const Batch& batch, const OptimizerControls& controls, uint64_t seed,
+                          int64_t number);
+// Throws an Error if training has diverged.
+double finite_loss(const NamedTensors& outputs, int64_t step);
 
 double median(std::vector<double> values);
 

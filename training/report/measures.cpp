@@ -1,0 +1,73 @@
+#include "training/report/measures.h"
+
+#include <map>
+
+#include "runtime/error.h"
+
+namespace ortrain {
+namespace {
+
+void add_class_scores(std::vector<Measure>& measures, const std::string& suffix, const ClassScores& scores) {
+  measures.insert(measures.end(), {{"iou" + suffix, scores.iou},
+                                   {"dice" + suffix, scores.dice},
+                                   {"soft_iou" + suffix, scores.soft_iou},
+                                   {"accuracy" + suffix, scores.accuracy}});
+}
+
+// Every name starts with a word of ours, so a spreadsheet takes none for a formula.
+std::string csv_field(const std::string& name) {
+  if (name.find_first_of(",;\"\t\r\n") == std::string::npos) return name;
+  std::string field = "\"";
+  for (const char letter : name) field.append(letter == '"' ? 2 : 1, letter);
+  return field + '"';
+}
+
+}  // namespace
+
+double images_a_second(const EpochRecord& epoch) {
+  return epoch.seconds > 0 ? epoch.training.samples / epoch.seconds : 0;
+}
+
+std::vector<Measure> measures_of(const Scores& scores, const std::vector<std::string>& class_names) {
+  std::vector<Measure> measures = {{"loss", scores.loss}};
+  if (scores.psnr) measures.push_back({"psnr", *scores.psnr});
+  if (scores.overall) add_class_scores(measures, "", *scores.overall);
+  if (scores.classes.size() < 2) return measures;
+  for (size_t index = 0; index < scores.classes.size(); ++index) {
+    add_class_scores(measures, "/" + (index < class_names.size() ? class_names[index] : text("{}", index)),
+                     scores.classes[index]);
+  }
+  return measures;
+}
+
+std::vector<Measure> measures_of(const EpochRecord& epoch, const std::vector<std::string>& class_names) {
+  std::vector<Measure> measures = {{"learning_rate", epoch.learning_rate},
+                                   {"seconds", epoch.seconds},
+                                   {"images_per_second", images_a_second(epoch)}};
+  for (const auto& [name, value] : measures_of(epoch.training, class_names))
+    measures.push_back({"train_" + name, value});
+  if (!epoch.validation) return measures;
+  for (const auto& [name, value] : measures_of(*epoch.validation, class_names))
+    measures.push_back({"val_" + name, value});
+  return measures;
+}
+
+std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names) {
+  std::string table = "epoch,step";
+  std::map<std::string, size_t> columns;
+  for (const EpochRecord& epoch : history) {
+    for (const Measure& measure : measures_of(epoch, class_names)) {
+      if (columns.emplace(measure.name, columns.size()).second) table += "," + csv_field(measure.name);
+    }
+  }
+  for (const EpochRecord& epoch : history) {
+    std::vector<std::string> cells(columns.size());
+    for (const Measure& measure : measures_of(epoch, class_names))
+      cells[columns.at(measure.name)] = text("{:.7g}", measure.value);
+    table += text("\n{},{}", epoch.epoch, epoch.step);
+    for (const std::string& cell : cells) table += "," + cell;
+  }
+  return table + "\n";
+}
+
+}  // namespace ortrain

@@ -1,0 +1,22 @@
+// A run's numbers as named series, which the table, the event files and the page all show.
+#pragma once
+
+#include "training/observer.h"
+
+namespace ortrain {
+
+struct Measure {
+  std::string name;  // "val_iou", "train_dice/nucleus"
+  double value = 0;
+};
+
+// "loss", "iou", "dice/nucleus", ...
+std::vector<Measure> measures_of(const Scores& scores, const std::vector<std::string>& class_names);
+// The same after "train_" and "val_", and the learning rate and the speed.
+std::vector<Measure> measures_of(const EpochRecord& epoch, const std::vector<std::string>& class_names);
+double images_a_second(const EpochRecord& epoch);
+
+// A row an epoch, and a column for every measure that any epoch has.
+std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names);
+
+}  // namespace ortrain
