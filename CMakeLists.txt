@@ -3,7 +3,9 @@ project(ortrain VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ORTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(ORTRAIN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(ORTRAIN_PYTHON "Build the Python module" ${SKBUILD})
 
+include(cmake/Dependencies.cmake)
 include(cmake/Settings.cmake)
 
 # What users run. Folders add their programs and plug-ins to it.
@@ -14,6 +16,12 @@ foreach(folder runtime ops models executor backends/cpu backends/cuda backends/c
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+add_subdirectory(tools/api)
+if(ORTRAIN_PYTHON)
+  add_subdirectory(tools/python)
+endif()
+include(cmake/Install.cmake)
 
 if(ORTRAIN_TESTS)
   enable_testing()

@@ -1,0 +1,110 @@
+"""Round trips with the real frameworks: ./run test-frameworks."""
+
+import os
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy as np
+import ortrain
+import torch
+from torch import nn
+
+os.environ.setdefault("KERAS_BACKEND", "torch")
+import keras
+
+
+class RoundTripTest(unittest.TestCase):
+    def setUp(self) -> None:
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.file = Path(scratch.name) / "model.onnx"
+        keras.utils.set_random_seed(0)
+        self.random = np.random.default_rng(0)
+
+    def assert_drops(self, model: ortrain.Model, x: np.ndarray, y: np.ndarray) -> None:
+        runs = [model.fit(x, y, loss="mse", lr=1e-20, steps=1, no_dropout=off, verbose=False) for off in (False, True)]
+        self.assertGreater(abs(runs[0][0]["train_loss"] - runs[1][0]["train_loss"]), 1e-3)
+
+    def test_pytorch_trains_as_it_would_itself(self) -> None:
+        net = nn.Sequential(
+            nn.Conv2d(2, 4, 3, 2, 1), nn.BatchNorm2d(4, momentum=0.3), nn.Tanh(), nn.Dropout(0.5),
+            nn.ConvTranspose2d(4, 4, 2, 2), nn.BatchNorm2d(4), nn.Conv2d(4, 1, 1),
+        )  # fmt: skip
+        x, y = torch.randn(4, 2, 16, 24), torch.randn(4, 1, 16, 24)
+        ortrain.export(net, x[:1, :, :8], self.file)
+        self.assertTrue(net.training and not net[1].running_mean.any())
+        self.assert_drops(ortrain.load(self.file), x.numpy(), y.numpy())
+
+        model = ortrain.load(self.file)
+        model.fit(x, y, loss="mse", optimizer="sgd", lr=0.1, steps=1, no_dropout=True, verbose=False)
+        net[3].p = 0
+        nn.functional.mse_loss(net(x), y).backward()
+        torch.optim.SGD(net.parameters(), lr=0.1).step()
+        for name, values in model.weights().items():
+            np.testing.assert_allclose(values, net.state_dict()[name], rtol=2e-3, atol=1e-5, err_msg=name)
+
+        model.fit(x, y, loss="mse", lr=0.05, steps=3, verbose=False)
+        ortrain.load_weights(net, model)
+        np.testing.assert_allclose(net.eval()(x).detach(), model.predict(x), atol=1e-4)
+
+    def test_keras_trains_as_it_would_itself(self) -> None:
+        layers = keras.layers
+        image = keras.Input((None, None, 2))
+        skip = layers.Activation("tanh")(
+            layers.BatchNormalization(momentum=0.7, name="norm")(layers.Conv2D(4, 3, padding="same")(image))
+        )
+        low = layers.Conv2D(4, 3, strides=2, padding="same", activation="relu")(layers.Dropout(0.5)(skip))
+        up = layers.Conv2DTranspose(3, 3, strides=2, padding="same")(low)
+        rough = layers.UpSampling2D(interpolation="bilinear")(layers.MaxPooling2D()(skip))
+        net = keras.Model(image, layers.Conv2D(1, 1, name="head")(layers.Concatenate()([up, rough, skip])))
+        x, y = (self.random.normal(1, 1, (4, 16, 24, channels)).astype(np.float32) for channels in (2, 1))
+        ortrain.export(net, x[:1], self.file)
+        self.assert_drops(ortrain.load(self.file), x, y)
+
+        model = ortrain.load(self.file)
+        model.fit(x, y, loss="mse", lr=0.05, steps=1, verbose=False)
+        net(x, training=True)
+        expected_mean = net.get_layer("norm").get_weights()[2]
+        ortrain.load_weights(net, model)
+        np.testing.assert_allclose(net.get_layer("norm").get_weights()[2], expected_mean, atol=1e-5)
+        self.assertNotEqual(net.get_layer("head").get_weights()[1][0], 0)
+        np.testing.assert_allclose(net.predict(x, verbose=0), model.predict(x), atol=1e-4)
+
+    def test_other_keras_layers_go_there_and_back_into_a_new_build(self) -> None:
+        def build() -> keras.Model:
+            layers = keras.layers
+            image = keras.Input((13, 10, 3))
+            x = layers.ZeroPadding2D(((1, 2), (0, 1)))(layers.Rescaling([1, 2, 3], -1)(image))
+            x = keras.Sequential([layers.DepthwiseConv2D(3, depth_multiplier=2), layers.ReLU(6, 0.1)])(x)
+            x = layers.SeparableConv2D(4, 2, padding="same", dilation_rate=3, activation="silu")(x)
+            gate = layers.Reshape((1, 1, 4))(layers.Dense(4, "sigmoid")(layers.GlobalAveragePooling2D()(x)))
+            x = layers.BatchNormalization(scale=False)(layers.Dense(5, "gelu")(x * gate + 0.5))
+            x = layers.AveragePooling2D(3, 2, "same")(layers.Cropping2D(((1, 0), (0, 2)))(x))
+            x = layers.UpSampling2D()(layers.Conv2DTranspose(2, 2, strides=3)(layers.LeakyReLU()(x)))
+            return keras.Model(image, layers.Dense(3, "softmax")(layers.Flatten()(x)))
+
+        x = self.random.normal(0, 1, (4, 13, 10, 3)).astype(np.float32)
+        model = ortrain.load(ortrain.export(build(), x, self.file))
+        model.fit(x, np.array([0, 1, 2, 1]), steps=2, verbose=False)
+        again = build()
+        ortrain.load_weights(again, model)
+        np.testing.assert_allclose(again.predict(x, verbose=0), model.predict(x), atol=1e-4)
+
+        with self.assertRaisesRegex(ortrain.Error, "LayerNormalization"):
+            ortrain.export(
+                keras.Sequential([keras.Input((4,)), keras.layers.LayerNormalization()]), x[:, 0, :4, 0], self.file
+            )
+
+    def test_an_export_that_differs_is_refused(self) -> None:
+        class Moody(nn.Conv2d):
+            def forward(self, x: torch.Tensor) -> torch.Tensor:
+                return super().forward(x) * (2 if torch.onnx.is_in_onnx_export() else 1)
+
+        with self.assertRaisesRegex(ortrain.Error, "differs"):
+            ortrain.export(Moody(1, 1, 1), torch.randn(1, 1, 8, 8), self.file)
+        self.assertEqual(list(self.file.parent.iterdir()), [])
+
+
+if __name__ == "__main__":
+    unittest.main()
