@@ -31,9 +31,16 @@ struct Grid {
 
 // A position among `samples` boxes of the given extents, from its number in row-major order.
 struct Place {
-  Place(int64_t index, const Point& extents)
-      : sample(index / volume(extents)),
-        at{index / (extents[1] * extents[2]) % extents[0], index / extents[2] % extents[1], index % extents[2]} {}
+  Place(int64_t index, const Point& extents) : sample(index) {
+    for (int axis = 2; axis >= 0; --axis) {
+      // Many processors divide 32 bits several times faster than 64.
+      const bool narrow = (sample | extents[axis]) >> 32 == 0;
+      const int64_t rest =
+          narrow ? static_cast<uint32_t>(sample) / static_cast<uint32_t>(extents[axis]) : sample / extents[axis];
+      at[axis] = sample - rest * extents[axis];
+      sample = rest;
+    }
+  }
 
   int64_t sample;
   Point at;

@@ -24,6 +24,14 @@ using Floats = hn::Vec<decltype(kFloats)>;
 
 HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 
+// Steps a pointer in unrolled code. The optimiser is not told how, or it would work out every address beforehand and
+// keep them on the stack.
+template <typename T>
+HWY_INLINE void advance(T*& pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 // How a loop's body touches memory: a whole vector at a time, or only the first lanes of one at the end of a run.
 struct AllLanes {
   static constexpr int64_t count = kLanes;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "backends/cpu/channel_sums.h"
+#include "backends/cpu/convolution/gradient_shares.h"
 #include "backends/cpu/convolution/methods.h"
 #include "backends/cpu/convolution/rows.h"
 #include "backends/cpu/onednn.h"
@@ -241,11 +242,6 @@ class LibraryConvolution final : public CpuKernel {
   Scratch<std::byte> scratch_;
   Scratch<double> partials_;
 };
-
-void add_floats(const float* part, int64_t count, float* total) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) total[i] += part[i];
-}
 
 // Each strand adds up its boxes' gradients in oneDNN's layout.
 class LibraryWeightGradient final : public CpuKernel {

@@ -1,14 +1,48 @@
+// The choice of method. It looks only at the unsplit op, so that every part of a layer is computed the same way.
 #include "backends/cpu/convolution/methods.h"
 
 #include "backends/cpu/catalogue.h"
+#include "runtime/units.h"
 
 namespace ortrain::cpu {
+namespace {
+
+enum class Method { winograd, patches, library };
+
+// `activation` is either side.
+Method choose(const Window& window, int64_t groups, const Shape& weight, const Shape& activation,
+              const Device& device) {
+  if (groups > 1) return Method::library;
+  // With few channels the transforms cost more than they save, and with few pixels, those of the filters do.
+  const bool small = weight.back() < 8 || element_count(activation) / activation.back() <= 64;
+  const bool pointwise = element_count(weight) == weight.front() * weight.back();
+  const bool strided = std::ranges::any_of(window, [](const WindowAxis& axis) { return axis.stride > 1; });
+  if (small || pointwise || strided) return Method::patches;
+
+  const auto is_three_wide = [](const WindowAxis& axis) { return axis.size == 3 && axis.dilation == 1; };
+  if (!device.direct_convolutions && window.size() >= 2 && std::all_of(window.end() - 2, window.end(), is_three_wide)) {
+    return Method::winograd;
+  }
+  // oneDNN is faster where windows overlap much, but needs whole copies of the weight.
+  return element_count(weight) * sizeof(float) <= 2 * kMiB ? Method::library : Method::patches;
+}
+
+}  // namespace
 
 KernelPtr make_convolution(const KernelRequest& request, const Device& device) {
+  const auto& op = op_of<Convolution>(request);
+  const Method method =
+      choose(op.window, op.groups, request.inputs[op.weight_input()].whole, request.outputs[0].whole, device);
+  if (method == Method::winograd) return make_winograd_convolution(request, device);
+  if (method == Method::patches) return make_patch_convolution(request, device);
   return make_library_convolution(request, device);
 }
 
 KernelPtr make_weight_gradient(const KernelRequest& request, const Device& device) {
+  const auto& op = op_of<ConvolutionWeightGradient>(request);
+  const Method method = choose(op.window, op.groups, request.outputs[0].whole, request.inputs[0].whole, device);
+  if (method == Method::winograd) return make_winograd_weight_gradient(request, device);
+  if (method == Method::patches) return make_patch_weight_gradient(request, device);
   return make_library_weight_gradient(request, device);
 }
 

@@ -5,6 +5,14 @@
 
 namespace ortrain::cpu {
 
+// Ungrouped, with a stride of 1, and 3x3 along the last two axes.
+KernelPtr make_winograd_convolution(const KernelRequest& request, const Device& device);
+KernelPtr make_winograd_weight_gradient(const KernelRequest& request, const Device& device);
+
+// Ungrouped.
+KernelPtr make_patch_convolution(const KernelRequest& request, const Device& device);
+KernelPtr make_patch_weight_gradient(const KernelRequest& request, const Device& device);
+
 // Any convolution.
 KernelPtr make_library_convolution(const KernelRequest& request, const Device& device);
 KernelPtr make_library_weight_gradient(const KernelRequest& request, const Device& device);

@@ -12,6 +12,7 @@ namespace {
 
 // Pixels are taken this many at a time, so that what belongs to a channel is loaded less often.
 constexpr int64_t kPixels = 16;
+constexpr int64_t kLineFloats = 8 * kLongestSpan;
 
 Range pixels_inside(const Grid& grid, const Row& row) {
   if (!grid.holds(0, row.first[0]) || !grid.holds(1, row.first[1])) return {};
@@ -35,6 +36,11 @@ void read_pixels(const Input& input, const Row& row, Range channels, float* buff
     const int64_t skipped = wanted.begin - part.channels.begin;
     const int64_t step = row.step * part.channels.size();
     const bool plain = part.is_plain();
+    if (plain && row.step == 1 && part.channels.size() == stride && wanted.size() == stride) {
+      std::copy_n(part.x + (first_pixel * part.channels.size() + inside.begin * step + skipped), inside.size() * stride,
+                  buffer + inside.begin * stride);
+      continue;
+    }
     for (int64_t pixel = inside.begin; pixel < inside.end && !wanted.empty(); pixel += kPixels) {
       const int64_t count = std::min(kPixels, inside.end - pixel);
       const float* from = part.x + (first_pixel * part.channels.size() + pixel * step + skipped);
@@ -46,6 +52,24 @@ void read_pixels(const Input& input, const Row& row, Range channels, float* buff
           lanes.store(plain ? x : affine(x), to + i * stride + c);
         }
       });
+    }
+  }
+}
+
+void read_pixel_spans(const Input& input, const Row& row, int64_t span, float* buffer, int64_t stride) {
+  const int64_t channels = input.channels;
+  const int64_t step = row.step * channels;
+  const int64_t most = (kLineFloats - span * channels) / step + 1;
+  HWY_ALIGN float line[kLineFloats + kLanes];
+  for (int64_t done = 0; done < row.count; done += most) {
+    const int64_t count = std::min(most, row.count - done);
+    Row pixels{row.sample, row.first, (count - 1) * row.step + span};
+    pixels.first[2] += done * row.step;
+    read_pixels(input, pixels, {0, channels}, line, channels);
+    for (int64_t first = 0; first < span * channels; first += kLanes) {
+      float* to = buffer + done * stride + first;
+      for (int64_t i = 0; i < count; ++i)
+        hn::StoreU(hn::LoadU(kFloats, line + first + i * step), kFloats, to + i * stride);
     }
   }
 }
@@ -90,11 +114,36 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ortrain::cpu {
 
+namespace {
+
 HWY_EXPORT(read_pixels);
+HWY_EXPORT(read_pixel_spans);
 HWY_EXPORT(write_pixels);
+
+void add_row(const Grid& grid, const float* tensor, int64_t channels, const Row& row, Lookahead& lookahead) {
+  const auto [z, y, x] = row.first;
+  if (tensor == nullptr || !grid.holds(0, z) || !grid.holds(1, y)) return;
+  const Range columns = intersect({x, x + row.count * row.step}, {0, grid.extents[2]});
+  lookahead.add(tensor + grid.pixel(row.sample, {z, y, columns.begin}) * channels, columns.size() * channels);
+}
+
+}  // namespace
+
+void look_ahead(const Input& input, const Row& row, Lookahead& lookahead) {
+  for (const Input::Part& part : input.parts) add_row(input.grid, part.x, part.channels.size(), row, lookahead);
+}
+
+void look_ahead(const Result& result, const Row& row, Lookahead& lookahead) {
+  for (const Result::Part& part : result.parts) add_row(result.grid, part.y, part.channels.size(), row, lookahead);
+  if (result.addend != result.parts[0].y) add_row(result.grid, result.addend, result.channels, row, lookahead);
+}
 
 void read_row(const Input& input, const Row& row, Range channels, float* buffer, int64_t stride) {
   HWY_DYNAMIC_DISPATCH(read_pixels)(input, row, channels, buffer, stride);
+}
+
+void read_spans(const Input& input, const Row& row, int64_t span, float* buffer, int64_t stride) {
+  HWY_DYNAMIC_DISPATCH(read_pixel_spans)(input, row, span, buffer, stride);
 }
 
 void write_row(const Result& result, const Row& row, Range channels, const float* buffer, int64_t stride,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/convolution/problem.h"
+#include "backends/cpu/convolution/product.h"
 
 namespace ortrain::cpu {
 
@@ -15,7 +16,15 @@ struct Row {
 
 // Pixels outside the input give zeros. In the buffer, pixels are `stride` apart and start with the first of `channels`.
 void read_row(const Input& input, const Row& row, Range channels, float* buffer, int64_t stride);
+// Reads `span` adjacent pixels, with all channels, for each of the row's. That is faster than a row for each where
+// pixels are much narrower than vectors. The buffer's rows must have room for a vector more.
+void read_spans(const Input& input, const Row& row, int64_t span, float* buffer, int64_t stride);
+inline constexpr int64_t kLongestSpan = 128;  // In floats.
 // Pixels outside the result are dropped. `sums`, unless null, are the sample's statistics.
 void write_row(const Result& result, const Row& row, Range channels, const float* buffer, int64_t stride, double* sums);
+
+// These add the memory of a row, with the gaps between its pixels.
+void look_ahead(const Input& input, const Row& row, Lookahead& lookahead);
+void look_ahead(const Result& result, const Row& row, Lookahead& lookahead);
 
 }  // namespace ortrain::cpu

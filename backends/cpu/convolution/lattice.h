@@ -1,0 +1,69 @@
+// The points that a direct convolution's work is spread over, and the pixels that they stand for in its operands.
+#pragma once
+
+#include "backends/cpu/convolution/rows.h"
+
+namespace ortrain::cpu {
+
+// Where the points fall in an operand.
+struct Placement {
+  Point offset{};
+  Point step{1, 1, 1};
+  int64_t span = 1;  // How many pixels along the width each point takes.
+
+  bool operator==(const Placement&) const = default;
+};
+
+// An input gradient with a stride falls into phases, each a small convolution that writes every stride-th pixel.
+// A forward convolution is one phase.
+struct Phase {
+  Placement result;
+  std::vector<Placement> sources;
+  std::vector<int64_t> taps;  // One for each pixel of the sources.
+};
+
+Phase forward_phase(const Window3& window, int64_t channels);
+std::vector<Phase> backward_phases(const Window3& window);
+
+struct Lattice {
+  // Enough points for the phases to cover the result.
+  Lattice(const Grid& result, const Placement& first_phase);
+
+  int64_t count() const { return samples * volume(extents); }
+
+  int64_t samples;
+  Point extents;
+};
+
+// Consecutive points, in row-major order.
+class PointBlock {
+ public:
+  void assign(const Lattice& lattice, Range points);
+  int64_t size() const { return size_; }
+
+  // Calls visit(row, number of its first point in the block).
+  template <typename Visit>
+  void for_each_row(const Placement& placement, Visit visit) const {
+    int64_t first = 0;
+    for (Row row : rows_) {
+      for (int axis = 0; axis < 3; ++axis)
+        row.first[axis] = placement.offset[axis] + row.first[axis] * placement.step[axis];
+      row.step = placement.step[2];
+      visit(row, first);
+      first += row.count;
+    }
+  }
+
+  // A row for each point, with the sources' pixels side by side.
+  void gather(const Input& input, const std::vector<Placement>& sources, float* patches, int64_t stride) const;
+  void look_ahead(const Input& input, const std::vector<Placement>& sources, Lookahead& lookahead) const;
+
+ private:
+  std::vector<Row> rows_;
+  int64_t size_ = 0;
+};
+
+// For rows of patches: with the room that gather() needs, and not crowding into a few of the cache's sets.
+int64_t patch_stride_for(int64_t floats, const std::vector<Placement>& sources);
+
+}  // namespace ortrain::cpu

@@ -1,0 +1,240 @@
+#include "backends/cpu/convolution/winograd_transforms.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/convolution/winograd_transforms.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ortrain::cpu::HWY_NAMESPACE {
+namespace {
+
+// The polynomials are evaluated at 0, +-a, +-b and infinity. These points cost about the same as the usual 1 and 2, are
+// exact in binary, and round several times less.
+constexpr float kA = 0.625F;
+constexpr float kB = 1.5F;
+constexpr float kA2 = kA * kA;
+constexpr float kB2 = kB * kB;
+// The inverses of Lagrange's denominators at 0, +-a and +-b.
+constexpr float kOverZero = 1 / (kA2 * kB2);
+constexpr float kOverA = 1 / (2 * kA2 * (kA2 - kB2));
+constexpr float kOverB = 1 / (2 * kB2 * (kB2 - kA2));
+
+HWY_INLINE Floats times(float factor, Floats x) { return hn::Mul(splat(factor), x); }
+HWY_INLINE Floats times_plus(float factor, Floats x, Floats y) { return hn::MulAdd(splat(factor), x, y); }
+
+// A polynomial at +-point, from its even and odd parts.
+HWY_INLINE void at_both_signs(float point, Floats even, Floats odd, Floats* values) {
+  values[0] = hn::MulAdd(splat(point), odd, even);
+  values[1] = hn::NegMulAdd(splat(point), odd, even);
+}
+
+// Each of these is one of the matrices, from kFrom values to kTo.
+struct InputMatrix {
+  static constexpr int kFrom = 6;
+  static constexpr int kTo = 6;
+  static HWY_INLINE void apply(const Floats* d, Floats* v) {
+    v[0] = times_plus(kA2 * kB2, d[0], times_plus(-kA2 - kB2, d[2], d[4]));
+    at_both_signs(kA, times_plus(-kB2, d[2], d[4]), times_plus(-kB2, d[1], d[3]), v + 1);
+    at_both_signs(kB, times_plus(-kA2, d[2], d[4]), times_plus(-kA2, d[1], d[3]), v + 3);
+    v[5] = times_plus(kA2 * kB2, d[1], times_plus(-kA2 - kB2, d[3], d[5]));
+  }
+};
+
+struct FilterMatrix {
+  static constexpr int kFrom = 3;
+  static constexpr int kTo = 6;
+  static HWY_INLINE void apply(const Floats* g, Floats* u) {
+    u[0] = times(kOverZero, g[0]);
+    at_both_signs(kA * kOverA, times(kOverA, times_plus(kA2, g[2], g[0])), g[1], u + 1);
+    at_both_signs(kB * kOverB, times(kOverB, times_plus(kB2, g[2], g[0])), g[1], u + 3);
+    u[5] = g[2];
+  }
+};
+
+struct ResultGradientMatrix {
+  static constexpr int kFrom = 4;
+  static constexpr int kTo = 6;
+  static HWY_INLINE void apply(const Floats* y, Floats* m) {
+    m[0] = y[0];
+    at_both_signs(kA, times_plus(kA2, y[2], y[0]), times_plus(kA2, y[3], y[1]), m + 1);
+    at_both_signs(kB, times_plus(kB2, y[2], y[0]), times_plus(kB2, y[3], y[1]), m + 3);
+    m[5] = y[3];
+  }
+};
+
+struct ResultMatrix {
+  static constexpr int kFrom = 6;
+  static constexpr int kTo = 4;
+  static HWY_INLINE void apply(const Floats* m, Floats* y) {
+    const Floats even_a = hn::Add(m[1], m[2]);
+    const Floats odd_a = hn::Sub(m[1], m[2]);
+    const Floats even_b = hn::Add(m[3], m[4]);
+    const Floats odd_b = hn::Sub(m[3], m[4]);
+    y[0] = hn::Add(hn::Add(m[0], even_a), even_b);
+    y[1] = times_plus(kA, odd_a, times(kB, odd_b));
+    y[2] = times_plus(kA2, even_a, times(kB2, even_b));
+    y[3] = times_plus(kA * kA2, odd_a, times_plus(kB * kB2, odd_b, m[5]));
+  }
+};
+
+struct FilterGradientMatrix {
+  static constexpr int kFrom = 6;
+  static constexpr int kTo = 3;
+  static HWY_INLINE void apply(const Floats* u, Floats* g) {
+    const Floats even_a = times(kOverA, hn::Add(u[1], u[2]));
+    const Floats even_b = times(kOverB, hn::Add(u[3], u[4]));
+    g[0] = times_plus(kOverZero, u[0], hn::Add(even_a, even_b));
+    g[1] = times_plus(kA * kOverA, hn::Sub(u[1], u[2]), times(kB * kOverB, hn::Sub(u[3], u[4])));
+    g[2] = times_plus(kA2, even_a, times_plus(kB2, even_b, u[5]));
+  }
+};
+
+template <int kCount, typename Body>
+HWY_INLINE void unrolled(Body body) {
+#pragma GCC unroll 6
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+// Applies the matrix along both axes of a square of vectors. Each row is passed to prepare() once it is loaded, and
+// each column of the outcome to emit().
+template <typename Matrix, typename Prepare, typename Emit>
+HWY_INLINE void transform_square(const float* from, int64_t y_stride, int64_t x_stride, Prepare prepare, Emit emit) {
+  Floats half[Matrix::kFrom][Matrix::kTo];
+  unrolled<Matrix::kFrom>([&](int y) ORTRAIN_INLINE {
+    Floats row[Matrix::kFrom];
+    unrolled<Matrix::kFrom>([&](int x) ORTRAIN_INLINE { row[x] = hn::LoadU(kFloats, from + x * x_stride); });
+    advance(from, y_stride);
+    prepare(row);
+    Matrix::apply(row, half[y]);
+  });
+  unrolled<Matrix::kTo>([&](int x) ORTRAIN_INLINE {
+    Floats column[Matrix::kFrom];
+    Floats values[Matrix::kTo];
+    unrolled<Matrix::kFrom>([&](int y) ORTRAIN_INLINE { column[y] = half[y][x]; });
+    Matrix::apply(column, values);
+    emit(x, values);
+  });
+}
+
+// Positions are numbered column by column, the order in which they are made. On the way back the axes swap again.
+template <typename Matrix, bool kPlain>
+HWY_NOINLINE void spread_squares(Squares<const float> squares, Prologue prologue, Spectrum spectrum) {
+  for (int64_t square = 0; square < squares.count; ++square) {
+    for (int64_t column = 0; column < spectrum.columns; column += kLanes) {
+      float* to = spectrum.data + square * spectrum.row_stride + column;
+      const Affine affine(prologue.scale, prologue.shift, prologue.slope, column, AllLanes{});
+      transform_square<Matrix>(
+          squares.data + square * squares.square_stride + column, squares.y_stride, squares.x_stride,
+          [&](Floats* row) ORTRAIN_INLINE {
+            if (!kPlain) unrolled<Matrix::kFrom>([&](int x) ORTRAIN_INLINE { row[x] = affine(row[x]); });
+          },
+          [&](int /*x*/, const Floats* values) ORTRAIN_INLINE {
+            unrolled<kPatch>([&](int y) ORTRAIN_INLINE {
+              hn::StoreU(values[y], kFloats, to);
+              advance(to, spectrum.position_stride);
+            });
+          });
+    }
+  }
+}
+
+void spread(Transform kind, const Squares<const float>& squares, const Prologue& prologue, const Spectrum& spectrum) {
+  const bool plain = prologue.scale == nullptr && prologue.slope == 1;
+  if (kind == Transform::filter) {
+    spread_squares<FilterMatrix, true>(squares, prologue, spectrum);
+  } else if (kind == Transform::input) {
+    (plain ? spread_squares<InputMatrix, true> : spread_squares<InputMatrix, false>)(squares, prologue, spectrum);
+  } else {
+    (plain ? spread_squares<ResultGradientMatrix, true>
+           : spread_squares<ResultGradientMatrix, false>)(squares, prologue, spectrum);
+  }
+}
+
+// Calls emit(y, row of vectors).
+template <typename Matrix, typename Emit>
+HWY_INLINE void gather_square(const Spectrum& spectrum, int64_t square, int64_t column, Emit emit) {
+  transform_square<Matrix>(
+      spectrum.data + square * spectrum.row_stride + column, kPatch * spectrum.position_stride,
+      spectrum.position_stride, [](Floats* /*row*/) {}, emit);
+}
+
+HWY_INLINE void finish_row(const Epilogue& epilogue, int64_t column, int64_t offset, int64_t x_stride, Floats* row) {
+  if (epilogue.bias != nullptr) {
+    const Floats bias = hn::LoadU(kFloats, epilogue.bias + column);
+    unrolled<kTile>([&](int x) ORTRAIN_INLINE { row[x] = hn::Add(row[x], bias); });
+  }
+  if (epilogue.addend != nullptr) {
+    unrolled<kTile>([&](int x) ORTRAIN_INLINE {
+      row[x] = hn::Add(row[x], hn::LoadU(kFloats, epilogue.addend + offset + x * x_stride));
+    });
+  }
+  if (epilogue.slope != 1)
+    unrolled<kTile>([&](int x) ORTRAIN_INLINE { row[x] = activate(row[x], splat(epilogue.slope)); });
+}
+
+template <bool kTakesSums>
+HWY_NOINLINE void gather_results_as(Spectrum spectrum, Epilogue epilogue, Squares<float> squares) {
+  for (int64_t square = 0; square < squares.count; ++square) {
+    for (int64_t column = 0; column < spectrum.columns; column += kLanes) {
+      float* to = squares.data + square * squares.square_stride + column;
+      ShiftedMoments moments(splat(0));
+      gather_square<ResultMatrix>(spectrum, square, column, [&](int y, Floats* row) ORTRAIN_INLINE {
+        finish_row(epilogue, column, to - squares.data, squares.x_stride, row);
+        if (y == 0) moments = ShiftedMoments(row[0]);
+        unrolled<kTile>([&](int x) ORTRAIN_INLINE {
+          if (kTakesSums) moments.add(row[x]);
+          hn::StoreU(row[x], kFloats, to + x * squares.x_stride);
+        });
+        advance(to, squares.y_stride);
+      });
+      if (kTakesSums) moments.add_to(epilogue.sums + column, epilogue.squares + column, AllLanes{});
+    }
+  }
+}
+
+void gather_results(const Spectrum& spectrum, const Epilogue& epilogue, const Squares<float>& squares) {
+  (epilogue.sums != nullptr ? gather_results_as<true> : gather_results_as<false>)(spectrum, epilogue, squares);
+}
+
+void gather_filter_gradients(Spectrum spectrum, bool accumulate, Squares<float> squares) {
+  for (int64_t square = 0; square < squares.count; ++square) {
+    for_each_vector(spectrum.columns, [&](int64_t column, auto lanes) ORTRAIN_INLINE {
+      gather_square<FilterGradientMatrix>(spectrum, square, column, [&](int y, const Floats* row) ORTRAIN_INLINE {
+        unrolled<3>([&](int x) ORTRAIN_INLINE {
+          float* to =
+              squares.data + square * squares.square_stride + y * squares.y_stride + x * squares.x_stride + column;
+          lanes.store(accumulate ? hn::Add(row[x], lanes.load(to)) : row[x], to);
+        });
+      });
+    });
+  }
+}
+
+}  // namespace
+}  // namespace ortrain::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ortrain::cpu {
+
+HWY_EXPORT(spread);
+HWY_EXPORT(gather_results);
+HWY_EXPORT(gather_filter_gradients);
+
+void to_spectrum(Transform kind, const Squares<const float>& squares, const Prologue& prologue,
+                 const Spectrum& spectrum) {
+  HWY_DYNAMIC_DISPATCH(spread)(kind, squares, prologue, spectrum);
+}
+
+void to_results(const Spectrum& spectrum, const Epilogue& epilogue, const Squares<float>& squares) {
+  HWY_DYNAMIC_DISPATCH(gather_results)(spectrum, epilogue, squares);
+}
+
+void to_filter_gradients(const Spectrum& spectrum, bool accumulate, const Squares<float>& squares) {
+  HWY_DYNAMIC_DISPATCH(gather_filter_gradients)(spectrum, accumulate, squares);
+}
+
+}  // namespace ortrain::cpu
+#endif
