@@ -1,0 +1,4 @@
+add_library(ortrain_test_steps STATIC steps.cpp)
+target_link_libraries(ortrain_test_steps PUBLIC ortrain_executor ortrain_cpu ortrain_op_cases ortrain_test_support)
+
+ortrain_tests(executor ortrain_test_steps)

@@ -1,0 +1,130 @@
+// Devices, strategy and budget change the numbers only by rounding.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "executor/program.h"
+#include "runtime/error.h"
+#include "runtime/units.h"
+#include "tests/executor/disguised_backend.h"
+#include "tests/executor/steps.h"
+#include "tests/support/support.h"
+
+namespace ortrain::testing {
+namespace {
+
+constexpr std::array kStrategies{Strategy::data, Strategy::spatial, Strategy::grid, Strategy::layers,
+                                 Strategy::automatic};
+
+// A plan for a budget of `share` of what the graph takes with none, or the leanest plan if that is out of reach.
+Plan squeezed(const Graph& graph, Backend& backend, PlanOptions options, double share) {
+  const auto peak = [](const Plan& plan) {
+    return std::ranges::max(plan.devices, {}, &DevicePlan::planned_bytes).planned_bytes;
+  };
+  options.memory = {static_cast<int64_t>(share * static_cast<double>(peak(make_plan(graph, backend, options))))};
+  const Plan plan = make_plan(graph, backend, options);
+  options.memory = {peak(plan)};
+  return plan.fits ? plan : make_plan(graph, backend, options);
+}
+
+int64_t count_of(const Plan& plan, const std::string& kind) {
+  return std::ranges::count(plan.program->instructions, kind,
+                            [&](const Instruction& i) { return kind_of(*plan.program, i); });
+}
+
+TEST(Answer, RandomGraphsOnOneToFiveDevicesMatchThePlainEvaluation) {
+  for (uint64_t seed = 0; seed < 150; ++seed) {
+    const Strategy strategy = kStrategies[seed / 5 % kStrategies.size()];
+    const int devices = 1 + static_cast<int>(seed % 5);
+    SCOPED_TRACE(text("seed {}, {} on {} devices", seed, name_of(strategy), devices));
+    const Step step = random_step(seed);
+    expect_same_outcome(outcome(step, devices, {strategy}), plain_outcome(step));
+  }
+}
+
+TEST(Answer, RandomGraphsInSmallBudgetsMatchThePlainEvaluation) {
+  int spilling = 0;
+  for (uint64_t seed = 200; seed < 260; ++seed) {
+    SCOPED_TRACE(text("seed {}", seed));
+    const Step step = random_step(seed);
+    DisguisedBackend backend(cpu_devices(1 + static_cast<int>(seed % 3)), {.shares_host_memory = seed % 2 == 0});
+    const PlanOptions options{.strategy = kStrategies[seed / 3 % 4], .host_memory = 4 * kKiB};
+    const Plan plan = squeezed(step.graph, backend, options, seed % 4 < 2 ? 0.3 : 0.7);
+    ASSERT_TRUE(plan.fits);
+    spilling += count_of(plan, "spill") > 0 ? 1 : 0;
+    expect_same_outcome(outcome(step, backend, plan), plain_outcome(step));
+  }
+  EXPECT_GT(spilling, 10);
+}
+
+TEST(Answer, UnevenBatchesAndBandsAndIdleDevices) {
+  const Step step = unet_step({.batch = 3, .height = 20});
+  const NamedTensors expected = plain_outcome(step);
+  for (Strategy strategy : kStrategies) {
+    for (int devices : {2, 4, 7}) {
+      SCOPED_TRACE(text("{} on {} devices", name_of(strategy), devices));
+      expect_same_outcome(outcome(step, devices, {strategy}), expected);
+    }
+  }
+}
+
+TEST(Answer, HalosTravelWhileTheInteriorIsComputed) {
+  Step step = unet_step({.batch = 2, .height = 768, .width = 256, .channels = 8, .levels = 0, .train = false});
+  const auto backend = cpu_devices(2);
+  const Plan plan = make_plan(step.graph, *backend, {Strategy::spatial});
+  // The second convolution, on two devices, runs for each of two samples on the interior and on one edge.
+  EXPECT_EQ(count_of(plan, "Convolution"), 2 + 2 * 2 * 2 + 2);
+  expect_same_outcome(outcome(step, *backend, plan), outcome(step, 1, {}));
+}
+
+TEST(Answer, RandomlyDelayedStreamsGiveTheSameBits) {
+  const Step step = unet_step({.height = 16, .width = 8, .levels = 1});
+  for (const bool is_host : {true, false}) {
+    for (Strategy strategy : {Strategy::grid, Strategy::layers}) {
+      const auto results = [&](bool delays) {
+        DisguisedBackend backend(cpu_devices(4), {delays, is_host, is_host});
+        const Plan plan = squeezed(step.graph, backend, {strategy}, is_host ? 0.8 : 1);
+        return outcome(step, backend, plan, 3);
+      };
+      EXPECT_TRUE(results(true) == results(false));
+    }
+  }
+}
+
+TEST(Answer, AllReduceBuiltFromCopies) {
+  const Step step = unet_step({});
+  DisguisedBackend backend(cpu_devices(3), {.has_all_reduce = false});
+  const Plan plan = make_plan(step.graph, backend, {Strategy::spatial});
+  EXPECT_EQ(count_of(plan, "all-reduce"), 0);
+  expect_same_outcome(outcome(step, backend, plan), plain_outcome(step));
+}
+
+TEST(Answer, PinnedLayersAmongSplitOnes) {
+  const Step step = unet_step({});
+  const PlanOptions options{.strategy = Strategy::data, .pins = {{"bottom/*", "cpu:1"}}};
+  expect_same_outcome(outcome(step, 2, options), plain_outcome(step));
+}
+
+TEST(Answer, PlansTakeTurnsAndShareTheirVariables) {
+  const Step step = unet_step({});
+  const auto backend = cpu_devices(2);
+  const Plan by_rows = make_plan(step.graph, *backend, {Strategy::spatial});
+  const Plan by_layers = make_plan(step.graph, *backend, {Strategy::layers});
+  Session session(*backend, step.variables);
+  session.run(by_rows, step.inputs);
+  session.run(by_layers, step.inputs);
+  const Tensor loss = session.run(by_rows, step.inputs).at("loss");
+  EXPECT_LT(relative_error(loss, outcome(step, *backend, by_rows, 3).at("loss")), 1e-4);
+}
+
+TEST(Answer, AFailingFeedIsReportedAndNothingHangs) {
+  const Step step = unet_step({});
+  const auto backend = cpu_devices(3);
+  Session session(*backend, step.variables);
+  const Feed broken{[](const std::string& name, const Region&, void*) { fail("cannot read '{}'", name); }};
+  expect_error([&] { session.wait(session.start(make_plan(step.graph, *backend, {Strategy::spatial}), broken)); },
+               {"cannot read"});
+}
+
+}  // namespace
+}  // namespace ortrain::testing

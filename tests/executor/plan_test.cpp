@@ -1,0 +1,116 @@
+// What plans promise before anything runs.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+
+#include "executor/program.h"
+#include "runtime/units.h"
+#include "tests/executor/steps.h"
+#include "tests/support/support.h"
+
+namespace ortrain::testing {
+namespace {
+
+const UNetShape kLarge{.batch = 1, .height = 512, .width = 256, .channels = 16, .levels = 3};
+
+Plan plan_of(const UNetShape& shape, int devices, const PlanOptions& options) {
+  return make_plan(unet_step(shape).graph, *cpu_devices(devices), options);
+}
+
+std::set<int> devices_of(const Plan& plan, const std::string& variable) {
+  std::set<int> devices;
+  for (int buffer : std::ranges::find(plan.program->variables, variable, &VariableSlot::name)->buffers) {
+    devices.insert(plan.program->buffers[buffer].device);
+  }
+  return devices;
+}
+
+TEST(Plan, AUNetStepIsFusedAndUpdatesInOneLaunchInPlace) {
+  const Plan plan = plan_of(kLarge, 1, {});
+  std::multiset<std::string> kinds;
+  for (const Instruction& instruction : plan.program->instructions) kinds.insert(kind_of(*plan.program, instruction));
+  for (const char* absorbed : {"Normalize", "Moments", "Concat", "Split", "Transpose", "CopyBox", "local copy"}) {
+    EXPECT_EQ(kinds.count(absorbed), 0) << absorbed;
+  }
+  EXPECT_EQ(kinds.count("Update"), 1);
+}
+
+TEST(Plan, KeepsLittleMoreThanTheConvolutionsResults) {
+  // Five results at each level but the bottom, which has two; each level has half the bytes of the one above.
+  const double top = 4.0 * kLarge.height * kLarge.width * kLarge.channels;
+  const double results = top * (5 * (1 + 0.5 + 0.25) + 2 * 0.125);
+  EXPECT_LT(plan_of(kLarge, 1, {}).devices[0].planned_bytes, results + 3 * top);
+}
+
+TEST(Plan, ASmallerBudgetNeverGivesAHigherPeak) {
+  int64_t previous = plan_of(kLarge, 1, {}).devices[0].planned_bytes;
+  for (int64_t budget = previous; budget > 8 * kMiB; budget = budget * 3 / 4) {
+    const Plan plan = plan_of(kLarge, 1, {.memory = {budget}});
+    ASSERT_TRUE(plan.fits) << budget;
+    EXPECT_LE(plan.devices[0].planned_bytes, std::min(previous, budget));
+    previous = plan.devices[0].planned_bytes;
+  }
+}
+
+TEST(Plan, RecomputesBeforeItSpills) {
+  const DevicePlan free = plan_of(kLarge, 1, {}).devices[0];
+  const DevicePlan tight = plan_of(kLarge, 1, {.memory = {free.planned_bytes * 8 / 10}}).devices[0];
+  EXPECT_GT(tight.flops, free.flops);
+  EXPECT_EQ(tight.disk_bytes, 0);
+}
+
+TEST(Plan, SaysTheLeastBudgetThatWouldDo) {
+  const UNetShape shape{.height = 64, .width = 64};
+  const Plan plan = plan_of(shape, 1, {.memory = {kKiB}});
+  EXPECT_FALSE(plan.fits);
+  expect_error([&] { require_fit(plan); }, {"does not fit in 1.0 KiB on cpu:0", "least budget"});
+  EXPECT_TRUE(plan_of(shape, 1, {.memory = {plan.devices[0].planned_bytes}}).fits);
+}
+
+TEST(Plan, AnUnusableSpillFolderIsAClearError) {
+  const Step step = unet_step(kLarge);
+  const auto backend = cpu_devices(1);
+  const Plan plan = make_plan(step.graph, *backend, {.memory = {16 * kMiB}});
+  Session session(*backend, step.variables, {"/dev/null/spill"});
+  expect_error([&] { session.run(plan, step.inputs); }, {"/dev/null/spill", "--spill-dir"});
+}
+
+TEST(Plan, SplittingSharesMemoryAndWork) {
+  const DevicePlan one = plan_of(kLarge, 1, {}).devices[0];
+  for (const DevicePlan& device : plan_of(kLarge, 4, {}).devices) {
+    EXPECT_LT(device.planned_bytes, 0.36 * one.planned_bytes);
+    EXPECT_LT(device.flops, 0.27 * one.flops);
+  }
+}
+
+TEST(Plan, ADeviceWithLessMemoryGetsASmallerShare) {
+  const Plan plan = plan_of(kLarge, 2, {.memory = {kGiB, 24 * kMiB}});
+  EXPECT_TRUE(plan.fits);
+  EXPECT_GT(plan.devices[0].flops, 2 * plan.devices[1].flops);
+  EXPECT_GT(plan.devices[1].flops, 0);
+}
+
+TEST(Plan, AGroupStaysTogether) {
+  const Plan plan = plan_of(
+      {}, 3,
+      {.strategy = Strategy::layers, .pins = {{"up0/norm1/scale", "cpu:0"}}, .colocations = {{"head", "up0/norm1"}}});
+  for (const char* name : {"up0/norm1/scale/momentum", "up0/norm1/mean", "up0/norm1/shift", "head/weight"}) {
+    EXPECT_EQ(devices_of(plan, name), std::set{0}) << name;
+  }
+  EXPECT_EQ(devices_of(plan, "up0/conv2/weight"), std::set{2});
+}
+
+TEST(Plan, AContradictionNamesBothSides) {
+  const auto plan_with = [](const PlanOptions& options) { return [options] { plan_of({}, 2, options); }; };
+  expect_error(plan_with({.pins = {{"head", "cpu:0"}, {"head/bias", "cpu:1"}}}),
+               {"'head' is placed on cpu:0", "'head/bias' is placed on cpu:1"});
+  expect_error(
+      plan_with({.pins = {{"head", "cpu:0"}, {"bottom/conv1", "cpu:1"}}, .colocations = {{"head", "bottom/*"}}}),
+      {"'head'", "'bottom/conv1'"});
+  expect_error(plan_with({.pins = {{"nothing*", "cpu:0"}}}), {"nothing*"});
+  expect_error(plan_with({.pins = {{"head", "cuda:3"}}}), {"cuda:3", "cpu:0, cpu:1"});
+}
+
+}  // namespace
+}  // namespace ortrain::testing

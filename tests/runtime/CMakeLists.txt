@@ -1,0 +1,1 @@
+ortrain_tests(runtime)

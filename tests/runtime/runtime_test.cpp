@@ -1,0 +1,71 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "runtime/atomic_file.h"
+#include "runtime/random.h"
+#include "runtime/units.h"
+#include "tests/support/support.h"
+
+namespace ortrain::testing {
+namespace {
+
+TEST(Region, WhatIsSubtractedAndWhatIsLeftMakeTheWhole) {
+  for (uint64_t seed = 0; seed < 100; ++seed) {
+    Region from;
+    Region hole;
+    for (uint64_t axis = 0; axis < 3; ++axis) {
+      const auto draw = [&](uint64_t which) { return static_cast<int64_t>(subkey(seed, 4 * axis + which) % 5); };
+      from.push_back({draw(0), draw(0) + 1 + draw(1)});
+      hole.push_back({draw(2), draw(2) + draw(3)});
+    }
+    int64_t count = element_count(intersect(from, hole));
+    for (const Region& box : subtract(from, hole)) {
+      EXPECT_TRUE(contains(from, box) && is_empty(intersect(box, hole)));
+      count += element_count(box);
+    }
+    EXPECT_EQ(count, element_count(from));
+  }
+}
+
+TEST(Tensor, CropsAndTransposes) {
+  const Tensor tensor({2, 3}, {0, 1, 2, 3, 4, 5});
+  EXPECT_EQ(tensor.cropped({{0, 2}, {1, 3}}), Tensor({2, 2}, {1, 2, 4, 5}));
+  EXPECT_EQ(tensor.transposed({1, 0}), Tensor({3, 2}, {0, 3, 1, 4, 2, 5}));
+  expect_error([] { element_count(Shape{1 << 30, 1 << 30, 1 << 30}); }, {"too large"});
+}
+
+TEST(Tensor, HalfPrecisionRoundsToEvenAndSurvivesARoundTrip) {
+  for (uint32_t bits = 0; bits <= 0xffff; ++bits) {
+    if (!std::isnan(from_f16(bits))) {
+      ASSERT_EQ(to_f16(from_f16(bits)), bits);
+    }
+  }
+  EXPECT_EQ(from_f16(to_f16(2049)), 2048);
+  EXPECT_EQ(from_f16(to_f16(2051)), 2052);
+  EXPECT_EQ(from_f16(to_f16(1e6)), INFINITY);
+  EXPECT_EQ(from_bf16(to_bf16(257)), 256);
+  EXPECT_EQ(from_bf16(to_bf16(259)), 260);
+}
+
+TEST(Units, SizesAndGlobs) {
+  EXPECT_EQ(parse_bytes("11GiB"), 11 * kGiB);
+  EXPECT_EQ(parse_bytes("1.5 g"), 1536 * kMiB);
+  EXPECT_EQ(parse_bytes("500MB"), 500'000'000);
+  for (const char* wrong : {"", "GiB", "-1GiB", "3 apples", "nan", "1e99"})
+    expect_error([&] { parse_bytes(wrong); }, {"11GiB"});
+  EXPECT_TRUE(matches_glob("down.*.w?ight", "down.0.1.weight"));
+  EXPECT_FALSE(matches_glob("down*bias", "down.0.bias.extra"));
+}
+
+TEST(AtomicFile, LeavesTheOldFileUnlessCommitted) {
+  const ScratchFolder folder;
+  write_file(folder / "result", "old");
+  AtomicFile(folder / "result").append("unfinished");
+  EXPECT_EQ(std::filesystem::file_size(folder / "result"), 3);
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
+  expect_error([&] { write_file(folder / "missing" / "result", ""); }, {"missing/result"});
+}
+
+}  // namespace
+}  // namespace ortrain::testing
