@@ -22,6 +22,11 @@ Arenas::Arenas(Backend& backend, NamedTensors variables, std::filesystem::path s
       devices_(backend.devices().size()),
       waiting_(std::move(variables)) {}
 
+int Arenas::local_number(int device) const {
+  const std::vector<DeviceInfo>& all = backend_.devices();
+  return static_cast<int>(std::ranges::count(all.begin(), all.begin() + device, all[device].rank, &DeviceInfo::rank));
+}
+
 std::byte* Arenas::address(const Span& span) const {
   if (span.bytes == 0) return nullptr;
   const Buffer& buffer = program_->buffers[span.buffer];
@@ -107,7 +112,7 @@ void Arenas::upload(int buffer, const Tensor& tensor) {
   const Memory staging = backend_.allocate_host(tensor.bytes());
   std::memcpy(staging.get(), tensor.data(), tensor.bytes());
   const std::unique_ptr<Stream> stream = backend_.make_stream(device);
-  stream->copy(target, device, staging.get(), kHost, tensor.bytes());
+  stream->copy(target, local_number(device), staging.get(), kHost, tensor.bytes());
   stream->synchronize();
 }
 
@@ -120,7 +125,7 @@ void Arenas::download(int buffer, Tensor& tensor) {
   }
   const Memory staging = backend_.allocate_host(tensor.bytes());
   const std::unique_ptr<Stream> stream = backend_.make_stream(device);
-  stream->copy(staging.get(), kHost, source, device, tensor.bytes());
+  stream->copy(staging.get(), kHost, source, local_number(device), tensor.bytes());
   stream->synchronize();
   std::memcpy(tensor.data(), staging.get(), tensor.bytes());
 }

@@ -19,6 +19,8 @@ class Arenas {
   const Program* program() const { return program_.get(); }
 
   bool is_own(int device) const { return backend_.devices()[device].rank == backend_.rank(); }
+  // A device's number among those of its process, as streams count them.
+  int local_number(int device) const;
   // Null for an empty span.
   std::byte* address(const Span& span) const;
   const SpillFile& disk(int device) const { return *devices_[device].disk; }

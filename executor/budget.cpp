@@ -1,6 +1,7 @@
 #include "executor/budget.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "executor/assign_memory.h"
 #include "executor/fuse.h"
@@ -19,7 +20,20 @@ constexpr double kRung = 0.93;
 constexpr double kLeastShareOfEstimate = 0.9;
 constexpr int kRecomputeRungs = 3;
 
-int64_t workspace_limit(double peak) { return std::max(kMiB, static_cast<int64_t>(peak / 8)); }
+// Makes one kernel for all pieces of one size. Programs built with it have the right sizes, but must not run.
+// Asking a library for a convolution takes milliseconds, and the ladder would ask for thousands.
+KernelMaker sketching_kernels(Backend& backend) {
+  using Key = std::tuple<int, OpPtr, int64_t, std::vector<Shape>>;
+  return [&backend, made = std::make_shared<std::map<Key, std::shared_ptr<const Kernel>>>()](
+             int device, const KernelRequest& request) {
+    if (request.op->is_cheap()) return backend.make_kernel(device, request);
+    Key key{device, request.op, request.workspace_limit, {}};
+    for (const Operand& operand : request.inputs) std::get<3>(key).push_back(operand.shape());
+    std::get<3>(key).push_back(request.outputs[0].shape());
+    std::shared_ptr<const Kernel>& kernel = (*made)[key];
+    return kernel ? kernel : kernel = backend.make_kernel(device, request);
+  };
+}
 
 double weighted_peak(const Program& program, const std::vector<double>& weights) {
   double peak = 0;
@@ -64,6 +78,15 @@ bool Budgets::admit(const Program& program) const {
     if (program.arena(device, Tier::device) > devices[device]) return false;
   }
   return true;
+}
+
+double Budgets::fullness(const Program& program) const {
+  double most = 0;
+  for (int device = 0; device < std::ssize(devices); ++device) {
+    most = std::max(
+        most, static_cast<double>(program.arena(device, Tier::device)) / static_cast<double>(devices[device] + 1));
+  }
+  return most;
 }
 
 Graph finish_graph(Graph graph, const Owners& owners, Precision precision) {
@@ -117,7 +140,7 @@ Attempt Compiler::constrained(const Budgets& budgets) const {
   if (budgets.admit(leanest.program)) return leanest;
 
   const std::vector<ValueId> recomputable = recomputable_values(fused_);
-  const LoweringOptions frugal{false, workspace_limit(weighted_peak(leanest.program, weights))};
+  const LoweringOptions frugal{false, frugal_workspace(weighted_peak(leanest.program, weights))};
   Placed placed;
   for (int rung = 0; rung <= (recomputable.empty() ? 0 : kRecomputeRungs); ++rung) {
     placed = place({recomputable.begin(), recomputable.begin() + std::ssize(recomputable) * rung / kRecomputeRungs});
@@ -125,14 +148,28 @@ Attempt Compiler::constrained(const Budgets& budgets) const {
   }
 
   StreamingSearch search(placed.graph, placed.axes, placed.placement, backend_.devices(), weights, budgets.host_bytes);
-  double last_rung = search.peak();
+  const KernelMaker sketching = sketching_kernels(backend_);
+  std::optional<std::pair<Staging, int64_t>> leanest_sketch;
+  double least = weighted_peak(leanest.program, weights);
+  double rung = search.peak();
   for (bool more = true; more;) {
-    while (more && search.peak() > kRung * last_rung) more = search.relieve();
-    last_rung = search.peak();
-    if (more && last_rung * kLeastShareOfEstimate > largest) continue;
-    if (fits(attempt(placed, search.staging(), {false, workspace_limit(last_rung)}))) break;
+    for (const double goal = kRung * rung; more && search.peak() >= goal;) more = search.relieve();
+    rung = search.peak();
+    if (more && rung * kLeastShareOfEstimate > largest) continue;
+    const int64_t limit = frugal_workspace(rung);
+    const Program sketch = attempt(placed, search.staging(), {false, limit, sketching}).program;
+    if (budgets.admit(sketch) && fits(attempt(placed, search.staging(), {false, limit}))) return leanest;
+    if (const double peak = weighted_peak(sketch, weights); peak < least) {
+      least = peak;
+      leanest_sketch = {search.staging(), limit};
+    }
   }
+  if (leanest_sketch) fits(attempt(placed, leanest_sketch->first, {false, leanest_sketch->second}));
   return leanest;
+}
+
+int64_t frugal_workspace(double peak) {
+  return static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(kMiB, static_cast<uint64_t>(peak / 6))));
 }
 
 }  // namespace ortrain

@@ -11,6 +11,8 @@ struct Budgets {
   int64_t host_bytes = 0;
 
   bool admit(const Program& program) const;
+  // The largest share of its budget that a device would take.
+  double fullness(const Program& program) const;
 };
 
 // A program with its memory assigned, but not yet scheduled.
@@ -46,6 +48,9 @@ class Compiler {
 // The passes that do not depend on devices or budgets, and those between recomputation and partitioning.
 Graph fuse_for_planning(const Graph& graph);
 Graph finish_graph(Graph graph, const Owners& owners, Precision precision);
+
+// What kernels' workspaces should stay below when a program is to take about `peak` bytes.
+int64_t frugal_workspace(double peak);
 
 Budgets budgets_for(const Backend& backend, const PlanOptions& options);
 // Verifies a scheduled program and sums it up.

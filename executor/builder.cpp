@@ -37,8 +37,13 @@ std::optional<Fragment> Fragment::view(const Region& box) const {
   return Fragment{part, {span.buffer, span.offset + offset_of(box, region()) * size_of(part.dtype), part.bytes()}};
 }
 
-ProgramBuilder::ProgramBuilder(Backend& backend, int64_t workspace_limit)
-    : backend_(backend), workspace_limit_(workspace_limit), program_{.devices = backend.devices()} {}
+double identity_of(Combiner combiner) { return std::array{0.0, -HUGE_VAL, HUGE_VAL}[static_cast<int>(combiner)]; }
+
+ProgramBuilder::ProgramBuilder(Backend& backend, int64_t workspace_limit, KernelMaker make_kernel)
+    : backend_(backend),
+      workspace_limit_(workspace_limit),
+      make_kernel_(std::move(make_kernel)),
+      program_{.devices = backend.devices()} {}
 
 Fragment ProgramBuilder::allocate(const Operand& operand, int device, BufferRole role, Tier tier) {
   if (operand.bytes() == 0) return {operand, {}};
@@ -73,7 +78,7 @@ void ProgramBuilder::launch(int device, const OpPtr& op, const std::vector<Fragm
   }
   launch.may_overwrite = overwritable_inputs(request);
   try {
-    launch.kernel = backend_.make_kernel(device, request);
+    launch.kernel = make_kernel_ ? make_kernel_(device, request) : backend_.make_kernel(device, request);
   } catch (const Error& error) {
     fail("'{}' ({}) on {}: {}", layer, op->name(), program_.devices[device].name, error.what());
   }
@@ -92,7 +97,7 @@ void ProgramBuilder::combine(Combiner combiner, const Fragment& total, const Fra
 }
 
 void ProgramBuilder::fill_with_identity(Combiner combiner, const Fragment& target) {
-  const double identity = std::array{0.0, -HUGE_VAL, HUGE_VAL}[static_cast<int>(combiner)];
+  const double identity = identity_of(combiner);
   launch(device_of(target), formula_on(target.operand, {{{Opcode::constant, {}, identity}}, {0}}), {}, {target});
 }
 

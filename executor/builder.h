@@ -17,9 +17,15 @@ struct Fragment {
   std::optional<Fragment> view(const Region& box) const;
 };
 
+// The partial result of nothing.
+double identity_of(Combiner combiner);
+
+using KernelMaker = std::function<std::shared_ptr<const Kernel>(int device, const KernelRequest&)>;
+
 class ProgramBuilder {
  public:
-  ProgramBuilder(Backend& backend, int64_t workspace_limit);
+  // Kernels come from the back end unless a maker is given.
+  ProgramBuilder(Backend& backend, int64_t workspace_limit, KernelMaker make_kernel = {});
 
   Program& program() { return program_; }
   const DeviceInfo& device(int index) const { return program_.devices[index]; }
@@ -58,6 +64,7 @@ class ProgramBuilder {
 
   Backend& backend_;
   int64_t workspace_limit_;
+  KernelMaker make_kernel_;
   Program program_;
   std::map<int, Exchange> messages_;
 };

@@ -49,7 +49,9 @@ void Issuer::enqueue_copy(Stream& stream, const Copy& copy) {
     stream.call([&file = arenas_.disk(target.device), offset = target.offset + copy.target.offset,
                  data = arenas_.address(copy.source), bytes] { file.write(offset, data, bytes); });
   } else {
-    const auto place = [](const Buffer& buffer) { return buffer.tier == Tier::device ? buffer.device : kHost; };
+    const auto place = [&](const Buffer& buffer) {
+      return buffer.tier == Tier::device ? arenas_.local_number(buffer.device) : kHost;
+    };
     stream.copy(arenas_.address(copy.target), place(target), arenas_.address(copy.source), place(source), bytes);
   }
 }

@@ -124,7 +124,7 @@ std::vector<bool> unchanging_values(const Graph& graph) {
 Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Staging& staging,
               Backend& backend, const LoweringOptions& options) {
   const Uses uses(graph);
-  ProgramBuilder builder(backend, options.workspace_limit);
+  ProgramBuilder builder(backend, options.workspace_limit, options.make_kernel);
   Storage storage(graph, builder, options.generous);
   const LoweringContext context{graph,
                                 axes,

@@ -1,6 +1,7 @@
 // Turns a placed and staged graph into instructions over buffers.
 #pragma once
 
+#include "executor/builder.h"
 #include "executor/stages.h"
 
 namespace ortrain {
@@ -9,6 +10,7 @@ struct LoweringOptions {
   // Spend memory on speed: kernels keep their transformed filters, and inputs are uploaded a run ahead.
   bool generous = true;
   int64_t workspace_limit = INT64_MAX;
+  KernelMaker make_kernel;
 };
 
 // The buffers have no offsets yet, and the instructions no waits.

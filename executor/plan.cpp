@@ -11,6 +11,7 @@
 #include "executor/recompute.h"
 #include "executor/schedule.h"
 #include "executor/strategy.h"
+#include "executor/tiles.h"
 #include "executor/verify.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -42,6 +43,16 @@ class Planner {
     }
     // Saving memory costs time, so a candidate that is already slower than one that fits need not be tried.
     std::ranges::stable_sort(trials, {}, &Trial::seconds);
+    const bool any_fits = std::ranges::any_of(trials, &Trial::fits);
+    const std::optional<Plan> tiled =
+        any_fits || !options_.pins.empty() ? std::nullopt : Tiling::plan(fused_, backend_, budgets_);
+    // Streaming is worth a try where tiles repeat much work, unless it would put a vast image on the disk.
+    constexpr double kMostSpilled = 64;
+    if (tiled && tiled->fits &&
+        (tiled->predicted_seconds < 2 * trials[0].seconds ||
+         budgets_.fullness(trials[0].attempt.program) > kMostSpilled)) {
+      return *tiled;
+    }
     const Trial* best = nullptr;
     for (Trial& trial : trials) {
       if (best != nullptr && best->fits && best->seconds <= trial.seconds) break;
@@ -49,6 +60,10 @@ class Planner {
       if (best == nullptr || rank_of(trial) < rank_of(*best)) best = &trial;
     }
     Trial& chosen = trials[best - trials.data()];
+    if (tiled && std::pair(!tiled->fits, tiled->fits ? tiled->predicted_seconds : budgets_.fullness(*tiled->program)) <
+                     rank_of(chosen)) {
+      return *tiled;
+    }
     if (backend_.devices().size() > 1)
       chosen.attempt.notes.insert(chosen.attempt.notes.begin(), explain(chosen, trials));
     Plan plan = seal(std::move(chosen.attempt), budgets_);
@@ -87,12 +102,7 @@ class Planner {
 
   // Those that fit by their time, then the others by how far they are over.
   std::pair<bool, double> rank_of(const Trial& trial) const {
-    double over = 0;
-    for (int device = 0; device < std::ssize(budgets_.devices); ++device) {
-      over = std::max(over, static_cast<double>(trial.attempt.program.arena(device, Tier::device)) /
-                                static_cast<double>(budgets_.devices[device] + 1));
-    }
-    return {!trial.fits, trial.fits ? trial.seconds : over};
+    return {!trial.fits, trial.fits ? trial.seconds : budgets_.fullness(trial.attempt.program)};
   }
 
   std::string explain(const Trial& chosen, const std::vector<Trial>& trials) const {

@@ -10,6 +10,7 @@
 namespace ortrain {
 
 struct Program;
+class Tiling;
 
 struct DevicePlan {
   std::string name;
@@ -30,6 +31,8 @@ struct Plan {
   // A line each, for the user: what was chosen and why, what is gathered, recomputed or spilled.
   std::vector<std::string> notes;
   double predicted_seconds = 0;
+  // Set if a run goes tile by tile. The program is then that of the fullest round of tiles.
+  std::shared_ptr<const Tiling> tiling;
 };
 
 // Plans for the back end's devices, in its precision. Inputs and outputs keep their types.

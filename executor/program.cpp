@@ -102,6 +102,20 @@ int64_t transferred_bytes(const Instruction& instruction) {
   return bytes;
 }
 
+std::string communication_of(const Program& program) {
+  std::string result;
+  for (const Port& port : program.inputs) result += text("input {} of {}\n", port.name, to_string(port.type.shape));
+  for (const VariableSlot& slot : program.variables)
+    result += text("variable {} of {}\n", slot.name, to_string(slot.type.shape));
+  for (int first = 0; first < std::ssize(program.instructions); first += program.issued_together(first)) {
+    const Instruction& instruction = program.instructions[first];
+    if (instruction.collective() == nullptr) continue;
+    result += text("{} of {} bytes for {}\n", kind_of(program, instruction), transferred_bytes(instruction),
+                   instruction.layer);
+  }
+  return result;
+}
+
 std::string to_string(const Program& program) {
   std::string result;
   for (size_t index = 0; index < program.instructions.size(); ++index) {

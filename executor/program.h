@@ -168,6 +168,8 @@ std::vector<Lifetime> lifetimes(const Program& program);
 std::string kind_of(const Program& program, const Instruction& instruction);
 // The bytes that an instruction moves between devices or tiers.
 int64_t transferred_bytes(const Instruction& instruction);
+// The ports, variables and collectives: what processes that run one program must agree on.
+std::string communication_of(const Program& program);
 std::string to_string(const Program& program);
 
 }  // namespace ortrain

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "executor/issuer.h"
+#include "executor/tiles.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -11,7 +12,9 @@ namespace ortrain {
 class Session::State {
  public:
   State(Backend& backend, NamedTensors variables, SessionOptions options)
-      : arenas(backend, std::move(variables), std::move(options.spill_directory)), issuer(backend, arenas) {}
+      : backend(backend),
+        arenas(backend, std::move(variables), std::move(options.spill_directory)),
+        issuer(backend, arenas) {}
 
   struct Run {
     int64_t number = 0;
@@ -39,10 +42,12 @@ class Session::State {
     if (plan.program.get() == arenas.program()) return;
     require_fit(plan);
     wait(started);
+    if (backend.devices().back().rank > 0) backend.require_agreement("the plan", communication_of(*plan.program));
     arenas.load(plan.program);
     issuer.reset();
   }
 
+  Backend& backend;
   // In this order, the issuer drains its streams before the feeds and the memory go.
   Arenas arenas;
   std::deque<Run> runs;
@@ -56,6 +61,11 @@ Session::Session(Backend& backend, NamedTensors variables, SessionOptions option
 Session::~Session() = default;
 
 int64_t Session::start(const Plan& plan, Feed feed) {
+  if (plan.tiling) {
+    require_fit(plan);
+    plan.tiling->run(*this, state_->backend, feed);
+    return state_->started;
+  }
   state_->load(plan);
   state_->wait(state_->started - 1);
   State::Run& run = state_->runs.emplace_back(State::Run{++state_->started, std::move(feed)});

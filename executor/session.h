@@ -14,9 +14,11 @@ namespace ortrain {
 struct Feed {
   // A region may be asked for more than once, and only the regions that this process's devices need are.
   std::function<void(const std::string& input, const Region& region, void* elements)> read;
-  // Each element is delivered once, in no particular order. Among several processes each delivers what its own devices
-  // hold, so every one of them gets the outputs that are not split, such as the loss.
+  // Each element is delivered once, in no particular order. Among several processes the first gets every output, and
+  // the others get those of up to 64 KiB, such as the loss.
   std::function<void(const std::string& output, const Region& region, const void* elements)> write;
+  // Called by start() as a plan that runs in tiles gets on. What it throws ends the run.
+  std::function<void(int64_t done, int64_t total)> progress;
 };
 
 struct SessionOptions {
@@ -38,7 +40,8 @@ class Session {
   Session& operator=(const Session&) = delete;
 
   // Enqueues one run behind the earlier ones and gives its number. Different plans may take turns; they share
-  // variables by name. The feed is kept until the run has ended. Blocks while two runs are in flight.
+  // variables by name. The feed is kept until the run has ended. Blocks while two runs are in flight, and for all of a
+  // run in tiles.
   int64_t start(const Plan& plan, Feed feed);
   void wait(int64_t run);
   void wait_for_all();

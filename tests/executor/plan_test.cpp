@@ -53,6 +53,13 @@ TEST(Plan, ASmallerBudgetNeverGivesAHigherPeak) {
   }
 }
 
+TEST(Plan, InferenceOnAVastImageRunsInTiles) {
+  Step step = unet_step({.batch = 1, .height = 2048, .width = 2048, .train = false, .batch_statistics = false});
+  const Plan plan = make_plan(step.graph, *cpu_devices(2), {.memory = {8 * kMiB}});
+  EXPECT_TRUE(plan.fits && plan.tiling);
+  EXPECT_EQ(plan.devices[0].disk_bytes, 0);
+}
+
 TEST(Plan, RecomputesBeforeItSpills) {
   const DevicePlan free = plan_of(kLarge, 1, {}).devices[0];
   const DevicePlan tight = plan_of(kLarge, 1, {.memory = {free.planned_bytes * 8 / 10}}).devices[0];

@@ -1,0 +1,153 @@
+#include "backends/cluster/backend.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "runtime/error.h"
+#include "runtime/plugin.h"
+
+namespace ortrain {
+namespace {
+
+std::string serialized(const std::vector<DeviceInfo>& devices, int processes_on_machine) {
+  std::string lines;
+  for (const DeviceInfo& device : devices) {
+    const int64_t memory = device.memory_bytes / (device.shares_host_memory ? processes_on_machine : 1);
+    lines += text("{} {} {} {} {} {} {} {} {}\n", device.name, memory, device.flops_per_second,
+                  device.memory_bytes_per_second, device.link_bytes_per_second, device.link_latency_seconds,
+                  device.host_bytes_per_second, device.launch_seconds, device.model);
+  }
+  return lines;
+}
+
+// `device` gives what all devices of one kind share.
+void append_parsed(const std::string& lines, DeviceInfo device, std::vector<DeviceInfo>& devices) {
+  std::istringstream stream(lines);
+  while (stream >> device.name >> device.memory_bytes >> device.flops_per_second >> device.memory_bytes_per_second >>
+         device.link_bytes_per_second >> device.link_latency_seconds >> device.host_bytes_per_second >>
+         device.launch_seconds) {
+    std::getline(stream.ignore(), device.model);
+    device.name = text("{}@{}", device.name, device.rank);
+    devices.push_back(device);
+  }
+}
+
+std::string line_at(const std::string& lines, size_t position) {
+  const size_t begin = position == 0 ? 0 : lines.rfind('\n', position - 1) + 1;
+  return begin >= lines.size() ? "nothing more" : "'" + lines.substr(begin, lines.find('\n', begin) - begin) + "'";
+}
+
+class ClusterBackend final : public Backend {
+ public:
+  ClusterBackend(std::unique_ptr<Backend> own, std::unique_ptr<Network> network, const Neighbours& neighbours)
+      : network_(std::move(network)), own_(std::move(own)) {
+    const bool is_cpu = own_->devices()[0].shares_host_memory;
+    require_agreement("the devices", text("{} in {}", is_cpu ? "CPU devices" : "GPUs", name_of(options().precision)));
+    const std::vector<std::string> all = network_->all_gather(serialized(own_->devices(), neighbours.count));
+    for (int rank = 0; rank < network_->size(); ++rank) {
+      DeviceInfo kind = own_->devices()[0];
+      kind.rank = rank;
+      kind.machine = neighbours.machine_of_rank[rank];
+      first_of_rank_.push_back(static_cast<int>(devices_.size()));
+      append_parsed(all[rank], kind, devices_);
+      is_even_ = is_even_ && devices_.size() == (rank + 1) * own_->devices().size();
+    }
+    if (!is_cpu) {
+      gpus_ = &dynamic_cast<GpuBackend&>(*own_);
+      gpus_->join({first_of_rank_[rank()], static_cast<int>(devices_.size()),
+                   [this](void* data, int64_t bytes) { broadcast(data, bytes, 0); }});
+    } else if (is_even_) {
+      network_->open_channels(static_cast<int>(own_->devices().size()));
+    }
+  }
+
+  const std::vector<DeviceInfo>& devices() const override { return devices_; }
+  const BackendOptions& options() const override { return own_->options(); }
+  int rank() const override { return network_->rank(); }
+
+  // Another process's kernels never run here: only their sizes matter, and one of our devices stands in for those.
+  std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
+    return own_->make_kernel(local(device) % static_cast<int>(own_->devices().size()), request);
+  }
+  Memory allocate(int device, int64_t bytes) override { return own_->allocate(local(device), bytes); }
+  Memory allocate_host(int64_t bytes) override { return own_->allocate_host(bytes); }
+  std::unique_ptr<Stream> make_stream(int device) override { return own_->make_stream(local(device)); }
+  std::unique_ptr<Event> make_event(int device, bool timed) override { return own_->make_event(local(device), timed); }
+
+  bool can_all_reduce(const std::vector<int>& devices) const override {
+    if (devices.size() == devices_.size()) return gpus_ != nullptr || is_even_;
+    return gpus_ == nullptr && devices_[devices.front()].rank == devices_[devices.back()].rank;
+  }
+
+  void all_reduce(const std::vector<CollectiveTensor>& tensors, const std::vector<CollectiveMember>& members) override {
+    std::vector<CollectiveMember> own;
+    for (const CollectiveMember& member : members) {
+      if (member.stream != nullptr) own.push_back({local(member.device), member.stream, member.tensors});
+    }
+    if (gpus_ != nullptr) return gpus_->all_reduce_world(tensors, own);
+    if (own.size() > 1) own_->all_reduce(tensors, own);
+    if (own.size() == members.size()) return;
+    for (const CollectiveMember& member : own) {
+      member.stream->call([this, tensors, member] { network_->all_reduce(member.device, tensors, member.tensors); });
+    }
+  }
+
+  void exchange(const std::vector<Transfer>& transfers) override {
+    gpus_ != nullptr ? exchange_between_gpus(transfers) : exchange_between_cpus(transfers);
+  }
+
+  void broadcast(void* data, int64_t bytes, int from_rank) override { network_->broadcast(data, bytes, from_rank); }
+
+  void require_agreement(const std::string& subject, const std::string& account) override {
+    const std::vector<std::string> digests = network_->all_gather(std::to_string(std::hash<std::string>()(account)));
+    const auto odd = std::ranges::find_if(digests, [&](const std::string& digest) { return digest != digests[0]; });
+    if (odd == digests.end()) return;
+    const auto other = odd - digests.begin();
+    const std::vector<std::string> accounts = network_->all_gather(rank() == 0 || rank() == other ? account : "");
+    const size_t position = std::ranges::mismatch(accounts[0], accounts[other]).in1 - accounts[0].begin();
+    fail(
+        "the ranks disagree on {}: rank 0 has {}, but rank {} has {}. Start all of them with the same command and "
+        "files.",
+        subject, line_at(accounts[0], position), other, line_at(accounts[other], position));
+  }
+
+ private:
+  int local(int device) const { return device - first_of_rank_[devices_[device].rank]; }
+
+  void exchange_between_gpus(const std::vector<Transfer>& transfers) {
+    std::vector<GpuTransfer> ends;
+    for (const Transfer& transfer : transfers) {
+      const auto direction = transfer.sends ? GpuTransfer::Direction::send : GpuTransfer::Direction::receive;
+      ends.push_back({direction, transfer.stream, transfer.data, transfer.bytes, transfer.peer});
+    }
+    gpus_->transfer(ends);
+  }
+
+  void exchange_between_cpus(const std::vector<Transfer>& transfers) {
+    constexpr int kTagsPerSender = 128;  // MPI promises tags up to 2^15 - 1.
+    std::map<Stream*, std::vector<Network::Parcel>> by_stream;
+    for (const auto& [device, peer, sends, stream, data, bytes] : transfers) {
+      const int tag = local(sends ? device : peer) * kTagsPerSender + local(sends ? peer : device);
+      by_stream[stream].push_back({devices_[peer].rank, tag, sends, data, bytes});
+    }
+    for (auto& [stream, parcels] : by_stream) {
+      stream->call([this, parcels = std::move(parcels)] { network_->exchange(parcels); });
+    }
+  }
+
+  std::unique_ptr<Network> network_;
+  std::unique_ptr<Backend> own_;
+  GpuBackend* gpus_ = nullptr;
+  std::vector<DeviceInfo> devices_;
+  std::vector<int> first_of_rank_;
+  bool is_even_ = true;  // Every process has as many devices as this one.
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cluster_backend(std::unique_ptr<Backend> own, std::unique_ptr<Network> network,
+                                              const Neighbours& neighbours) {
+  return std::make_unique<ClusterBackend>(std::move(own), std::move(network), neighbours);
+}
+
+}  // namespace ortrain
