@@ -35,14 +35,19 @@ class Planner {
         options_(options),
         budgets_(budgets_for(backend, options)) {}
 
-  Plan plan() const {
+  // The fastest first.
+  std::vector<Trial> unconstrained_trials() const {
     std::vector<Trial> trials;
     for (const Candidate& candidate : candidates_for(options_.strategy, graph_, backend_.devices())) {
       trials.push_back(judged(candidate, compiler(candidate).unconstrained()));
       if (!trials.back().fits) rebalance(trials.back());
     }
-    // Saving memory costs time, so a candidate that is already slower than one that fits need not be tried.
     std::ranges::stable_sort(trials, {}, &Trial::seconds);
+    return trials;
+  }
+
+  Plan plan() const {
+    std::vector<Trial> trials = unconstrained_trials();
     const bool any_fits = std::ranges::any_of(trials, &Trial::fits);
     const std::optional<Plan> tiled =
         any_fits || !options_.pins.empty() ? std::nullopt : Tiling::plan(fused_, backend_, budgets_);
@@ -53,6 +58,7 @@ class Planner {
          budgets_.fullness(trials[0].attempt.program) > kMostSpilled)) {
       return *tiled;
     }
+    // Saving memory costs time, so a candidate that is already slower than one that fits need not be tried.
     const Trial* best = nullptr;
     for (Trial& trial : trials) {
       if (best != nullptr && best->fits && best->seconds <= trial.seconds) break;
@@ -179,6 +185,17 @@ Plan seal(Attempt attempt, const Budgets& budgets) {
 
 Plan make_plan(const Graph& graph, Backend& backend, const PlanOptions& options) {
   return Planner(graph, backend, options).plan();
+}
+
+bool fits_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions& options) {
+  return std::ranges::any_of(Planner(graph, backend, options).unconstrained_trials(), &Trial::fits);
+}
+
+double predicted_seconds_alone(const Graph& graph, Backend& backend) {
+  const Graph fused = fuse_for_planning(graph);
+  Program program = Compiler(fused, backend, {.devices = {0}, .shares = {1}}, {}).unconstrained().program;
+  schedule(program);
+  return predicted_seconds(program);
 }
 
 void require_fit(const Plan& plan) {

@@ -38,6 +38,12 @@ struct Plan {
 // Plans for the back end's devices, in its precision. Inputs and outputs keep their types.
 Plan make_plan(const Graph& graph, Backend& backend, const PlanOptions& options);
 
+// Whether some way of sharing out the work fits with nothing recomputed, streamed, spilled or tiled.
+bool fits_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions& options);
+
+// The predicted time of a run on the first device alone, if that had all the memory it needed.
+double predicted_seconds_alone(const Graph& graph, Backend& backend);
+
 // Throws an Error that names the least budget, unless the plan fits.
 void require_fit(const Plan& plan);
 

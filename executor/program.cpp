@@ -104,7 +104,8 @@ int64_t transferred_bytes(const Instruction& instruction) {
 
 std::string communication_of(const Program& program) {
   std::string result;
-  for (const Port& port : program.inputs) result += text("input {} of {}\n", port.name, to_string(port.type.shape));
+  for (const ProgramPort& port : program.inputs)
+    result += text("input {} of {}\n", port.name, to_string(port.type.shape));
   for (const VariableSlot& slot : program.variables)
     result += text("variable {} of {}\n", slot.name, to_string(slot.type.shape));
   for (int first = 0; first < std::ssize(program.instructions); first += program.issued_together(first)) {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <deque>
+#include <utility>
 
+#include "executor/agreement.h"
 #include "executor/issuer.h"
 #include "executor/tiles.h"
 #include "runtime/error.h"
@@ -42,7 +44,7 @@ class Session::State {
     if (plan.program.get() == arenas.program()) return;
     require_fit(plan);
     wait(started);
-    if (backend.devices().back().rank > 0) backend.require_agreement("the plan", communication_of(*plan.program));
+    if (backend.devices().back().rank > 0) require_agreement(backend, "the plan", communication_of(*plan.program));
     arenas.load(plan.program);
     issuer.reset();
   }
@@ -53,6 +55,8 @@ class Session::State {
   std::deque<Run> runs;
   Issuer issuer;
   int64_t started = 0;
+  bool times_next_run = false;
+  Timeline timeline;
 };
 
 Session::Session(Backend& backend, NamedTensors variables, SessionOptions options)
@@ -65,6 +69,10 @@ int64_t Session::start(const Plan& plan, Feed feed) {
     require_fit(plan);
     plan.tiling->run(*this, state_->backend, feed);
     return state_->started;
+  }
+  if (std::exchange(state_->times_next_run, false)) {
+    state_->timeline = {plan.program, run_timed(plan, feed)};
+    return ++state_->started;
   }
   state_->load(plan);
   state_->wait(state_->started - 1);
@@ -105,6 +113,10 @@ std::vector<Timing> Session::run_timed(const Plan& plan, const Feed& feed) {
   wait_for_all();
   return state_->issuer.run_timed(feed);
 }
+
+void Session::time_next_run() { state_->times_next_run = true; }
+
+const Timeline& Session::timeline() const { return state_->timeline; }
 
 std::vector<std::string> Session::variable_names() const { return state_->arenas.variable_names(); }
 

@@ -31,6 +31,11 @@ struct Timing {
   double end = 0;
 };
 
+struct Timeline {
+  std::shared_ptr<const Program> program;
+  std::vector<Timing> timings;
+};
+
 class Session {
  public:
   // A variable of a graph that is not among `variables` starts as zeros.
@@ -50,6 +55,10 @@ class Session {
   NamedTensors run(const Plan& plan, const NamedTensors& inputs);
   // One run with every instruction timed.
   std::vector<Timing> run_timed(const Plan& plan, const Feed& feed);
+
+  // Makes the next start() such a run, or in tiles its first round, and keeps the result.
+  void time_next_run();
+  const Timeline& timeline() const;
 
   // These wait for all runs. Among several processes, all must make the same calls.
   std::vector<std::string> variable_names() const;

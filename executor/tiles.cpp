@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "executor/assign_memory.h"
+#include "executor/precision.h"
 #include "executor/schedule.h"
 #include "runtime/error.h"
 
@@ -209,7 +210,7 @@ std::optional<Plan> Tiling::plan(const Graph& fused, Backend& backend, const Bud
       !std::ranges::all_of(fused.nodes, is_forward)) {
     return std::nullopt;
   }
-  Tiling tiling(fused, budgets);
+  Tiling tiling(narrow_activations(fused, backend.options().precision), budgets);
   if (tiling.extents_[kRows] == 1) return std::nullopt;
 
   const std::vector<int64_t> sides = sides_up_to(*std::max_element(tiling.extents_.begin() + 1, tiling.extents_.end()));

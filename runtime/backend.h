@@ -97,7 +97,7 @@ class Stream {
   virtual void record(Event& event) = 0;
   // Waits for the event's latest record at the time of this call, on any device. With no record it does nothing.
   virtual void wait(const Event& event) = 0;
-  // Each side is memory of a device, counted among those of this process, or of kHost if it came from allocate_host().
+  // Each side is memory of a device, or of kHost if it came from allocate_host().
   virtual void copy(void* target, int target_device, const void* source, int source_device, int64_t bytes) = 0;
   // Runs host code in the stream's order. It must not call the back end; what it throws comes out of synchronize().
   virtual void call(std::function<void()> function) = 0;
@@ -174,8 +174,6 @@ class Backend {
   // call proceed together. broadcast() blocks, and replaces host bytes with those of the given rank.
   virtual void exchange(const std::vector<Transfer>& transfers);
   virtual void broadcast(void* /*data*/, int64_t /*bytes*/, int /*from_rank*/) {}
-  // All processes call this together. Throws an Error that quotes the first line in which their accounts differ.
-  virtual void require_agreement(const std::string& /*subject*/, const std::string& /*account*/) {}
 };
 
 }  // namespace ortrain

@@ -68,6 +68,8 @@ void EngineArguments::declare_execution(Options& options) {
   options.value("devices", "LIST", "Such as cuda:0,cuda:1 or cpu:0,cpu:1; by default every GPU, else the CPU",
                 execution.devices);
   declare_placement(options, execution.plan);
+  options.flag("log-placement", "Say where every weight, optimiser slot and moving statistic lives",
+               execution.log_placement);
   options.value("spill-dir", "DIR", "Where tensors wait on disk; by default $TMPDIR, else /var/tmp",
                 execution.spill_directory);
   options.parsed("precision", "NAME", "fp32, tf32, bf16 or fp16; by default fp32, or tf32 on a GPU that has it",

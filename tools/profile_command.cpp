@@ -1,40 +1,10 @@
-#include <nlohmann/json.hpp>
-
+#include "runtime/atomic_file.h"
 #include "runtime/error.h"
-#include "runtime/units.h"
 #include "tools/common_options.h"
-#include "tools/json_output.h"
-#include "training/profile.h"
+#include "tools/profile_report.h"
 
 namespace ortrain {
 namespace {
-
-std::string to_json(const Profile& profile) {
-  Json json = {{"fits", profile.plan.fits}};
-  json.update(plan_json(profile.plan));
-  json["host_bytes"] = profile.host_bytes;
-  json["predicted_seconds"] = profile.plan.predicted_seconds;
-  if (profile.step_seconds) json["step_seconds"] = *profile.step_seconds;
-  json["notes"] = profile.plan.notes;
-  return dump(json);
-}
-
-void describe(const Profile& profile, Console& console) {
-  const Plan& plan = profile.plan;
-  console.say(plan.fits ? text("fits, with strategy {}", name_of(plan.strategy))
-                        : "does not fit; the least that would do is planned below");
-  console.say(text("{:<10}{:>12}{:>12}{:>12}{:>12}{:>12}{:>10}", "device", "planned", "budget", "on host", "on disk",
-                   "sent", "GFLOP"));
-  for (const DevicePlan& device : plan.devices) {
-    console.say(text("{:<10}{:>12}{:>12}{:>12}{:>12}{:>12}{:>10.1f}", device.name, format_bytes(device.planned_bytes),
-                     format_bytes(device.budget_bytes), format_bytes(device.host_bytes),
-                     format_bytes(device.disk_bytes), format_bytes(device.sent_bytes), device.flops / 1e9));
-  }
-  console.say(text("the process's peak memory, predicted: {}", format_bytes(profile.host_bytes)));
-  console.say(text("a step, predicted: {}", format_duration(plan.predicted_seconds)));
-  if (profile.step_seconds) console.say(text("a step, measured: {}", format_duration(*profile.step_seconds)));
-  for (const std::string& note : plan.notes) console.say(note);
-}
 
 class ProfileCommand final : public Command {
  public:
@@ -42,7 +12,7 @@ class ProfileCommand final : public Command {
     return {"profile", "Memory and time of a step, from its plan or measured",
             R"(  ortrain profile unet.onnx --size 2960x5258 --devices gpu --memory 11GiB
   ortrain profile unet.onnx --size 512x512 --batch 16 --devices h100,h100
-  ortrain profile unet.onnx --size 1024x1024 --mode infer --run
+  ortrain profile unet.onnx --size 1024x1024 --mode infer --run --out report.html
 )"};
   }
 
@@ -52,6 +22,9 @@ class ProfileCommand final : public Command {
     options.parsed("mode", "NAME", "train, infer or optimize", profile_.work, parse_work).by_default("train");
     options.flag("run", "Also measure, on random data", run_);
     options.value("steps", "N", "How many steps to measure", steps_);
+    options.flag("largest", "Also find the largest batch and image that fit at full speed", profile_.find_largest);
+    options.value("out", "FILE", "Write a page with memory over the step and the streams' timeline", page_);
+    options.value("trace", "FILE", "Write the timeline for Perfetto", trace_);
     declare_objective(options, profile_.objective);
     declare_optimizer(options, profile_.optimizer);
     options.value("accumulate", "N", "Batches whose gradients make one step", profile_.optimizer.accumulate);
@@ -67,14 +40,19 @@ class ProfileCommand final : public Command {
   void run(const Invocation& call) override {
     if (steps_ < 1) fail("--steps must be at least 1.");
     profile_.runs = run_ ? steps_ : 0;
-    const Profile result = profile(*engine_.open(call.console), profile_);
-    if (call.console.wants_json()) return call.console.print_json(to_json(result));
-    describe(result, call.console);
+    const std::unique_ptr<Engine> engine = engine_.open(call.console);
+    const Profile result = profile(*engine, profile_);
+    if (!page_.empty() && engine->leads()) write_file(page_, profile_page(result, engine_.model.filename()));
+    if (!trace_.empty() && engine->leads()) write_file(trace_, profile_trace(result));
+    if (call.console.wants_json()) return call.console.print_json(profile_json(result));
+    for (const std::string& line : profile_lines(result)) call.console.say(line);
   }
 
  private:
   EngineArguments engine_;
   ProfileOptions profile_;
+  std::filesystem::path page_;
+  std::filesystem::path trace_;
   bool run_ = false;
   int64_t steps_ = 3;
   std::vector<float> unused_;

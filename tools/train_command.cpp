@@ -1,3 +1,4 @@
+#include "executor/agreement.h"
 #include "runtime/error.h"
 #include "tools/common_options.h"
 #include "tools/json_output.h"
@@ -47,6 +48,18 @@ class RunObserver final : public Observer {
   std::string option_file_;
 };
 
+// The options that all the ranks of a job must share. Paths and devices may differ from machine to machine.
+std::string account_of(const Invocation& call) {
+  std::string lines;
+  for (const Option& option : call.options.all()) {
+    const auto given = call.arguments.find(option.name);
+    if (given == call.arguments.end() || option.is_path || option.name == "devices" || option.name == "threads")
+      continue;
+    for (const std::string& word : given->second) lines += text("--{} {}\n", option.name, word);
+  }
+  return lines;
+}
+
 class TrainCommand final : public Command {
  public:
   CommandHelp help() const override {
@@ -75,6 +88,7 @@ class TrainCommand final : public Command {
     settle_options();
     RunObserver observer(call, recipe_.train.out);
     const std::unique_ptr<Engine> engine = engine_.open(call.console, observer);
+    require_agreement(engine->backend(), "the options", account_of(call));
     const auto [training, validation] = open_data(*engine);
     catch_stop_signals();
     const TrainResult result = train(*engine, training, validation, recipe_.train);

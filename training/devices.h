@@ -20,6 +20,7 @@ struct ExecutionOptions {
   int threads = 0;  // 0 for every core.
   PlanOptions plan;
   std::filesystem::path spill_directory;
+  bool log_placement = false;  // The observer hears where every variable lives.
 };
 
 Precision parse_precision(const std::string& name);

@@ -2,9 +2,24 @@
 
 #include <cmath>
 
+#include "executor/agreement.h"
+#include "executor/analysis.h"
 #include "runtime/error.h"
 
 namespace ortrain {
+
+namespace {
+
+std::string digests_of(const NamedTensors& variables) {
+  std::string lines;
+  for (const auto& [name, tensor] : variables) {
+    const std::string_view bytes(reinterpret_cast<const char*>(tensor.data()), tensor.bytes());
+    lines += text("{} with digest {:x}\n", name, std::hash<std::string_view>()(bytes));
+  }
+  return lines;
+}
+
+}  // namespace
 
 Engine::Engine(const std::filesystem::path& model, const LoadOptions& load, ExecutionOptions execution,
                Observer& observer)
@@ -17,8 +32,9 @@ Engine::Engine(const std::filesystem::path& model, const LoadOptions& load, Exec
 
 Session& Engine::session() {
   if (!session_) {
-    session_ =
-        std::make_unique<Session>(*backend_, model_.take_variables(), SessionOptions{execution_.spill_directory});
+    NamedTensors variables = model_.take_variables();
+    if (backend_->devices().back().rank > 0) require_agreement(*backend_, "the model's weights", digests_of(variables));
+    session_ = std::make_unique<Session>(*backend_, std::move(variables), SessionOptions{execution_.spill_directory});
   }
   return *session_;
 }
@@ -26,7 +42,10 @@ Session& Engine::session() {
 Step Engine::compile(const Graph& graph, bool quiet) {
   Step step{.plan = make_plan(graph, *backend_, execution_.plan)};
   require_fit(step.plan);
-  for (const std::string& note : step.plan.notes) {
+  std::vector<std::string> notes =
+      execution_.log_placement ? placement_log(*step.plan.program) : std::vector<std::string>();
+  notes.insert(notes.begin(), step.plan.notes.begin(), step.plan.notes.end());
+  for (const std::string& note : notes) {
     if (!quiet && told_.insert(note).second) observer().note(note);
   }
   for (const Output& output : graph.outputs) step.outputs[output.name] = graph.values[output.value].type;
@@ -42,7 +61,11 @@ int64_t Engine::start(const Step& step, RunInputs inputs, OutputSink write) {
     const Tensor& tensor = inputs.tensors.at(name);
     copy_box(region, tensor.data(), whole(tensor.shape()), elements, region, size_of(tensor.dtype()));
   };
-  return session().start(step.plan, {std::move(read), std::move(write)});
+  const auto progress = [this](int64_t done, int64_t total) {
+    observer().progress("tiles", done, total);
+    if (observer().wants_stop()) throw Interrupted();
+  };
+  return session().start(step.plan, {std::move(read), std::move(write), progress});
 }
 
 PendingRun Engine::start(const Step& step, RunInputs inputs) {

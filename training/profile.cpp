@@ -1,10 +1,12 @@
 #include "training/profile.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <fstream>
 
+#include "executor/cost_model.h"
 #include "runtime/error.h"
 #include "runtime/random.h"
 #include "training/train.h"
@@ -68,12 +70,49 @@ double measure(Engine& engine, const Graph& graph, const Plan& plan, int64_t run
   std::vector<double> seconds;
   for (int64_t run = 0; run <= runs; ++run) {
     if (engine.observer().wants_stop()) throw Interrupted();
+    if (run == runs) engine.session().time_next_run();
     const auto began = std::chrono::steady_clock::now();
     engine.session().wait(
         engine.start({plan}, random_inputs(graph), [](const std::string&, const Region&, const void*) {}));
     if (run > 0) seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
   }
   return median(seconds);
+}
+
+// The largest number for which `fits` holds, or 0.
+int64_t largest_that(const std::function<bool(int64_t)>& fits, int64_t limit) {
+  int64_t low = 0;
+  int64_t high = 1;
+  for (; high <= limit && fits(high); high *= 2) low = high;
+  while (high - low > 1 && low < limit) {
+    const int64_t middle = (low + high) / 2;
+    (fits(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+Largest find_largest(Engine& engine, const ProfileOptions& options) {
+  constexpr int64_t kMostSamples = 1 << 16;
+  constexpr int64_t kSideStep = 64;
+  const auto fits = [&](int64_t batch, const Shape& size) {
+    ProfileOptions trial = options;
+    trial.batch = batch;
+    trial.size = size;
+    if (!size.empty() && !engine.geometry().covering_frame(size)) return false;
+    return fits_at_full_speed(profiled_graph(engine, trial), engine.backend(), engine.execution().plan);
+  };
+  Largest largest{largest_that([&](int64_t batch) { return fits(batch, options.size); }, kMostSamples)};
+  const Port& input = engine.model().inputs().front();
+  if (!input.is_image()) return largest;
+  const Shape given = options.size.empty() ? spatial_extent(input.example) : options.size;
+  const auto scaled = [&](int64_t steps) {
+    Shape size;
+    for (int64_t extent : given) size.push_back(ceil_div(extent * steps * kSideStep, std::ranges::min(given)));
+    return size;
+  };
+  const int64_t steps = largest_that([&](int64_t count) { return fits(options.batch, scaled(count)); }, 1024);
+  if (steps > 0) largest.size = scaled(steps);
+  return largest;
 }
 
 }  // namespace
@@ -102,7 +141,20 @@ Profile profile(Engine& engine, const ProfileOptions& options) {
   const Graph graph = profiled_graph(engine, options);
   Profile result{.plan = make_plan(graph, engine.backend(), engine.execution().plan)};
   result.host_bytes = predict_host_bytes(result.plan, engine.backend());
-  if (options.runs > 0 && result.plan.fits) result.step_seconds = measure(engine, graph, result.plan, options.runs);
+  if (options.runs > 0 && result.plan.fits) {
+    result.step_seconds = measure(engine, graph, result.plan, options.runs);
+    result.timeline = engine.session().timeline();
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    result.measured_host_bytes = usage.ru_maxrss * 1024;
+  } else {
+    result.timeline = {result.plan.program, simulate(*result.plan.program)};
+  }
+  if (result.plan.devices.size() > 1) {
+    const double summed = result.plan.predicted_seconds * static_cast<double>(result.plan.devices.size());
+    result.efficiency = predicted_seconds_alone(graph, engine.backend()) / summed;
+  }
+  if (options.find_largest) result.largest = find_largest(engine, options);
   return result;
 }
 

@@ -6,8 +6,11 @@
 #include <deque>
 
 #include "data/prefetch.h"
+#include "executor/agreement.h"
+#include "executor/analysis.h"
 #include "runtime/error.h"
 #include "runtime/random.h"
+#include "runtime/units.h"
 #include "training/evaluate.h"
 #include "training/report/run_report.h"
 #include "training/run_state.h"
@@ -29,6 +32,14 @@ struct BatchInFlight {
   Clock::time_point started;
 };
 
+std::string account_of(const data::Dataset& pairs) {
+  std::string lines = text("{} samples\n", pairs.size());
+  for (int64_t i = 0; i < pairs.size(); ++i)
+    lines += text("{} of {}\n", std::filesystem::path(pairs.name(i)).filename().string(), to_string(pairs.extent(i)));
+  for (int64_t pixels : pairs.class_pixels()) lines += text("a class of {} pixels\n", pixels);
+  return lines;
+}
+
 class Trainer {
  public:
   Trainer(Engine& engine, const Examples& training, const std::optional<Examples>& validation,
@@ -48,6 +59,7 @@ class Trainer {
     if (validation) evaluator_.emplace(engine, *validation, options.objective, feed_.batch_size(), true);
     if (!options.out.empty() && engine.leads()) folder_.emplace(options.out, options.earlier);
     if (!options.out.empty() && options.earlier == Earlier::resume) resume();
+    require_agreement(engine.backend(), "where to begin", text("step {}", state_.step));
     remember_data(engine, training.pairs, options.objective.loss);
     const RunStart start{.steps_done = state_.step,
                          .total_steps = total_steps_,
@@ -70,6 +82,7 @@ class Trainer {
     save();
     if (report_) report_->run_ended();
     warn_of_constant_predictions();
+    tell_use_of_devices();
     return {end, state_.step, state_.last_loss, median(step_seconds_), plan_, state_.history};
   }
 
@@ -87,10 +100,12 @@ class Trainer {
                                            feed_.first_batch_of(state_.step), feed_.first_batch_of(total_steps_));
     for (int64_t step = state_.step + 1; step <= total_steps_; ++step) {
       if (has_stalled()) return TrainResult::End::stopped_early;
+      // The last step is timed, which stops it from overlapping another.
+      if (step == total_steps_ && plan_.devices.size() > 1) engine_.session().time_next_run();
       enqueue_step(step, loader);
       if (step == total_steps_) break;
-      const bool stops = observer_.wants_stop();
-      const bool saves = checkpoint_is_due(step);
+      const bool stops = leaders_choice(engine_.backend(), observer_.wants_stop());
+      const bool saves = leaders_choice(engine_.backend(), checkpoint_is_due(step));
       const bool watches_loss = ends_epoch(step) && options_.schedule.kind == ScheduleKind::plateau;
       if (stops || saves || watches_loss || validates_after(step)) retire_all_but(0);
       if (stops) return TrainResult::End::interrupted;
@@ -201,6 +216,18 @@ class Trainer {
     observer_.saved(state_.step);
   }
 
+  void tell_use_of_devices() {
+    if (!engine_.session().timeline().program) return;
+    const TimeUse use = time_use(engine_.session().timeline());
+    for (size_t i = 0; i < plan_.devices.size(); ++i) {
+      // Another process's streams are not timed here.
+      const bool is_own = engine_.backend().devices()[i].rank == engine_.backend().rank();
+      observer_.note(text("{}{} sends {} a step", plan_.devices[i].name,
+                          is_own ? text(" was busy for {:.0f}% of the last step, and", 100 * use.busy[i]) : "",
+                          format_bytes(plan_.devices[i].sent_bytes)));
+    }
+  }
+
   void warn_of_constant_predictions() {
     if (state_.history.empty()) return;
     const EpochRecord& last = state_.history.back();
@@ -281,6 +308,8 @@ TrainResult train(Engine& engine, const Examples& training, const std::optional<
   validate(options, validation.has_value());
   for (const std::string& note : engine.model().notes()) engine.observer().note(note);
   tell_classes(engine, training.pairs);
+  if (engine.backend().devices().back().rank > 0)
+    require_agreement(engine.backend(), "the data", account_of(training.pairs));
   return Trainer(engine, training, validation, options).run();
 }
 

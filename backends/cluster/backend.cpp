@@ -32,17 +32,17 @@ void append_parsed(const std::string& lines, DeviceInfo device, std::vector<Devi
   }
 }
 
-std::string line_at(const std::string& lines, size_t position) {
-  const size_t begin = position == 0 ? 0 : lines.rfind('\n', position - 1) + 1;
-  return begin >= lines.size() ? "nothing more" : "'" + lines.substr(begin, lines.find('\n', begin) - begin) + "'";
-}
-
 class ClusterBackend final : public Backend {
  public:
   ClusterBackend(std::unique_ptr<Backend> own, std::unique_ptr<Network> network, const Neighbours& neighbours)
       : network_(std::move(network)), own_(std::move(own)) {
     const bool is_cpu = own_->devices()[0].shares_host_memory;
-    require_agreement("the devices", text("{} in {}", is_cpu ? "CPU devices" : "GPUs", name_of(options().precision)));
+    const std::vector<std::string> kinds =
+        network_->all_gather(text("{} in {}", is_cpu ? "CPU devices" : "GPUs", name_of(own_->options().precision)));
+    for (size_t rank = 1; rank < kinds.size(); ++rank) {
+      if (kinds[rank] != kinds[0])
+        fail("the ranks disagree on the devices: rank 0 has {}, but rank {} has {}.", kinds[0], rank, kinds[rank]);
+    }
     const std::vector<std::string> all = network_->all_gather(serialized(own_->devices(), neighbours.count));
     for (int rank = 0; rank < network_->size(); ++rank) {
       DeviceInfo kind = own_->devices()[0];
@@ -54,7 +54,7 @@ class ClusterBackend final : public Backend {
     }
     if (!is_cpu) {
       gpus_ = &dynamic_cast<GpuBackend&>(*own_);
-      gpus_->join({first_of_rank_[rank()], static_cast<int>(devices_.size()),
+      gpus_->join({first_of_rank_[network_->rank()], static_cast<int>(devices_.size()),
                    [this](void* data, int64_t bytes) { broadcast(data, bytes, 0); }});
     } else if (is_even_) {
       network_->open_channels(static_cast<int>(own_->devices().size()));
@@ -97,19 +97,6 @@ class ClusterBackend final : public Backend {
   }
 
   void broadcast(void* data, int64_t bytes, int from_rank) override { network_->broadcast(data, bytes, from_rank); }
-
-  void require_agreement(const std::string& subject, const std::string& account) override {
-    const std::vector<std::string> digests = network_->all_gather(std::to_string(std::hash<std::string>()(account)));
-    const auto odd = std::ranges::find_if(digests, [&](const std::string& digest) { return digest != digests[0]; });
-    if (odd == digests.end()) return;
-    const auto other = odd - digests.begin();
-    const std::vector<std::string> accounts = network_->all_gather(rank() == 0 || rank() == other ? account : "");
-    const size_t position = std::ranges::mismatch(accounts[0], accounts[other]).in1 - accounts[0].begin();
-    fail(
-        "the ranks disagree on {}: rank 0 has {}, but rank {} has {}. Start all of them with the same command and "
-        "files.",
-        subject, line_at(accounts[0], position), other, line_at(accounts[other], position));
-  }
 
  private:
   int local(int device) const { return device - first_of_rank_[devices_[device].rank]; }
