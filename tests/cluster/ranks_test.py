@@ -1,0 +1,103 @@
+"""Several ranks on this machine, started as users start them."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+ORTRAIN = os.environ["ORTRAIN"]
+MPIRUN = [os.environ["MPIRUN"], "--oversubscribe", "--allow-run-as-root"]
+OVER_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+
+
+def run(*command):
+    return subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=300, check=False)
+
+
+def ranks_writing_to(folder):
+    """The process ids of the ranks whose command names the folder."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            words = (process / "cmdline").read_text(errors="replace").split("\0")
+        except OSError:
+            continue
+        if words[0] == ORTRAIN and str(folder) in words:
+            found.append(int(process.name))
+    return found
+
+
+class Ranks(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        scratch = tempfile.TemporaryDirectory()
+        cls.addClassCleanup(scratch.cleanup)
+        cls.folder = Path(scratch.name)
+        run(ORTRAIN, "new", "unet", "--out", cls.folder / "unet.onnx", "--filters", 4, "--depth", 2).check_returncode()
+        run(ORTRAIN, "new", "cells", "--out", cls.folder / "cells", "--count", 6).check_returncode()
+
+    def train(self, out, steps, *options):
+        data = ["--images", self.folder / "cells/images", "--masks", self.folder / "cells/masks", "--crop", "32x32"]
+        recipe = ["--batch", 3, "--loss", "bce+dice", "--optimizer", "sgd", "--lr", 0.05, "--steps", steps, "--json"]
+        return [ORTRAIN, "train", self.folder / "unet.onnx", *data, *recipe, "--out", self.folder / out, *options]
+
+    def loss(self, *command):
+        result = run(*command)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return json.loads(result.stdout)["loss"]
+
+    def start_until_saved(self, out, **environment):
+        command = [*MPIRUN, "-n", 2, *self.train(out, 1_000_000, "--checkpoint-every", 2, "--strategy", "data")]
+        job = subprocess.Popen(
+            [str(word) for word in command],
+            env=os.environ | environment,
+            stdout=subprocess.DEVNULL,
+            stderr=(self.folder / f"{out}.log").open("w"),
+        )
+        self.addCleanup(job.terminate)
+        deadline = time.monotonic() + 120
+        while not (self.folder / out / "last.onnx").exists():
+            self.assertTrue(job.poll() is None and time.monotonic() < deadline, "no checkpoint was written")
+            time.sleep(0.02)
+        return job
+
+    def test_every_strategy_gives_the_answer_of_one_device(self):
+        expected = self.loss(*self.train("alone", 3))
+        for strategy, launch, options in [
+            ("data", ["-n", 2], []),
+            ("spatial", ["-n", 3, *OVER_TCP], []),
+            ("layers", ["-n", 2], []),
+            ("grid", ["-n", 2], ["--devices", "cpu:0,cpu:1"]),
+        ]:
+            with self.subTest(strategy):
+                got = self.loss(*MPIRUN, *launch, *self.train(strategy, 3, "--strategy", strategy, *options))
+                self.assertAlmostEqual(got, expected, delta=2e-4)
+
+    def test_ranks_that_disagree_say_how(self):
+        first, second = (self.train("odd", 2, "--momentum", momentum) for momentum in (0.5, 0.9))
+        result = run(*MPIRUN, "-n", 1, *first, ":", "-n", 1, *second)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertIn("rank 0 has '--momentum 0.5', but rank 1 has '--momentum 0.9'", result.stderr)
+
+    def test_a_killed_job_goes_on_with_another_number_of_ranks(self):
+        job = self.start_until_saved("killed")
+        os.kill(max(ranks_writing_to(self.folder / "killed")), signal.SIGKILL)
+        self.assertNotEqual(job.wait(60), 0)
+        # A run that has already passed its last step ends at once, and says where it stands.
+        steps = json.loads(run(*self.train("killed", 1, "--resume")).stdout)["steps"] + 2
+        resumed = self.loss(*MPIRUN, "-n", 3, *self.train("killed", steps, "--resume"))
+        self.assertAlmostEqual(resumed, self.loss(*self.train("unbroken", steps)), delta=0.02)
+
+    def test_a_hung_rank_ends_the_job(self):
+        job = self.start_until_saved("hung", ORTRAIN_RANK_TIMEOUT="10")
+        os.kill(max(ranks_writing_to(self.folder / "hung")), signal.SIGSTOP)
+        self.assertNotEqual(job.wait(90), 0)
+        self.assertIn("has waited 10 s for the other ranks", (self.folder / "hung.log").read_text())
+
+
+if __name__ == "__main__":
+    unittest.main()
