@@ -219,6 +219,11 @@ std::optional<Plan> Tiling::plan(const Graph& fused, Backend& backend, const Bud
   tiling.side_ = too_large == sides.begin() ? sides[0] : too_large[-1];
   Plan plan = tiling.probe(tiling.side_, backend);
   plan.strategy = Strategy::spatial;
+  // The fullest round may be a pass for statistics, but callers must see the graph's own outputs.
+  Program shown = *plan.program;
+  shown.outputs.clear();
+  for (const Output& output : fused.outputs) shown.outputs.push_back({output.name, fused.values[output.value].type});
+  plan.program = std::make_shared<const Program>(std::move(shown));
   plan.tiling = std::make_shared<const Tiling>(std::move(tiling));
   return plan;
 }

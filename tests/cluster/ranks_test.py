@@ -11,7 +11,9 @@ from pathlib import Path
 
 ORTRAIN = os.environ["ORTRAIN"]
 MPIRUN = [os.environ["MPIRUN"], "--oversubscribe", "--allow-run-as-root"]
-OVER_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+OVER_TCP = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+# Shared memory unless a test asks otherwise, whatever networks the machine has.
+os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="sm,self")
 
 
 def run(*command):
@@ -48,16 +50,13 @@ class Ranks(unittest.TestCase):
     def loss(self, *command):
         result = run(*command)
         self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertTrue(result.stdout.startswith("{"), result)
         return json.loads(result.stdout)["loss"]
 
     def start_until_saved(self, out, **environment):
         command = [*MPIRUN, "-n", 2, *self.train(out, 1_000_000, "--checkpoint-every", 2, "--strategy", "data")]
-        job = subprocess.Popen(
-            [str(word) for word in command],
-            env=os.environ | environment,
-            stdout=subprocess.DEVNULL,
-            stderr=(self.folder / f"{out}.log").open("w"),
-        )
+        with (self.folder / f"{out}.log").open("w") as log:
+            job = subprocess.Popen(map(str, command), env=os.environ | environment, stdout=log, stderr=log)
         self.addCleanup(job.terminate)
         deadline = time.monotonic() + 120
         while not (self.folder / out / "last.onnx").exists():
