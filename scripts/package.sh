@@ -3,6 +3,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# The compiler that ./run build takes, so that the two share their cache.
+export CXX=${CXX:-c++}
 export CMAKE_ARGS="-DORTRAIN_ALL_GPUS=ON -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache ${CMAKE_ARGS:-}"
 python -m pip wheel . --no-deps --wheel-dir dist --config-settings build-dir=build-package
 

@@ -11,7 +11,7 @@ namespace fs = std::filesystem;
 class Train : public Workbench {
  protected:
   Train() {
-    run("new cells --out cells --count 7 --side 30");
+    run("new cells --out cells --count 7 --side 34");
     run("new unet --out unet.onnx --filters 4 --depth 2 --dropout 0.1");
   }
 
