@@ -11,8 +11,8 @@ namespace {
 
 // Sizes to try where the model leaves them open: most take the first, and unpadded U-Nets one of the last.
 constexpr int64_t kLikelySizes[] = {256, 224, 512, 384, 128, 96, 64, 32, 257, 572, 284, 188, 132, 92, 1024};
-// Then every size in this range, which is wider than the stride of any usual network.
-constexpr Range kScannedSizes{512, 640};
+// Then every size in this range, which is as wide as the stride of any usual network.
+constexpr Range kScannedSizes{512, 576};
 
 struct FirstLayer {
   const OnnxNode* node = nullptr;
@@ -102,8 +102,12 @@ Lowering lower_example(ImportedModel& model) {
   std::vector<int64_t> sizes(std::begin(kLikelySizes), std::end(kLikelySizes));
   std::ranges::copy(positions(kScannedSizes.begin, kScannedSizes.size()), std::back_inserter(sizes));
   std::vector<std::vector<Shape>> tried;
-  std::string first_complaint;
+  std::vector<std::string> complaints;
+  const auto size_is_irrelevant = [&] {
+    return std::ranges::count(complaints, complaints.front()) == std::ssize(complaints);
+  };
   for (const int64_t size : sizes) {
+    if (complaints.size() == std::size(kLikelySizes) && size_is_irrelevant()) break;
     const std::vector<Shape> shapes = example_shapes(model, 1, size);
     if (std::ranges::count(tried, shapes) > 0) continue;
     tried.push_back(shapes);
@@ -112,11 +116,11 @@ Lowering lower_example(ImportedModel& model) {
       for (size_t i = 0; i < shapes.size(); ++i) model.inputs[i].example = shapes[i];
       return lowering;
     } catch (const Error& error) {
-      if (first_complaint.empty()) first_complaint = error.what();
+      complaints.emplace_back(error.what());
     }
   }
-  if (tried.size() == 1) fail("{}", first_complaint);
-  fail("it takes none of the input sizes that were tried. At {}: {}", kLikelySizes[0], first_complaint);
+  if (size_is_irrelevant()) fail("{}", complaints.front());
+  fail("it takes none of the input sizes that were tried. At {}: {}", kLikelySizes[0], complaints.front());
 }
 
 Layout output_layout(const Port& input, const Array& output) {
