@@ -51,11 +51,12 @@ std::optional<Shape> adapted_group(const Call& call, const AxisGroup& group, int
 }
 
 // An axis of extent 1, usually the batch, belongs to no group. If it has grown, it goes to a target axis of extent 1
-// in the same place, or else is merged into the next one.
+// in the same place, or else is merged into the next one, unless that holds the features.
 int target_of_grown_axis(int axis, const std::vector<AxisGroup>& groups, const Shape& targets) {
   const auto next = std::ranges::find_if(groups, [&](const AxisGroup& group) { return group.from.back() > axis; });
   const int place = next == groups.begin() ? 0 : std::prev(next)->to.back() + 1;
-  return std::min(place, static_cast<int>(targets.size()) - 1);
+  const int last = static_cast<int>(targets.size()) - 1;
+  return place == last && place > 0 && targets[last] != 1 ? place - 1 : std::min(place, last);
 }
 
 [[noreturn]] void refuse_reshape(const Call& call) {
@@ -83,7 +84,8 @@ std::optional<Shape> matched_to_earlier(const Call& call, const Shape& before, S
 Shape adapted_reshape(const Call& call, int open_axis) {
   const Shape& before = call.exported_input(0)->shape;
   const Shape& now = call.input(0).shape;
-  Shape result = call.exported_output()->shape;
+  const Shape& exported = call.exported_output()->shape;
+  Shape result = exported;
   if (before == now) return result;
   if (result.empty()) refuse_reshape(call);
 
@@ -94,15 +96,21 @@ Shape adapted_reshape(const Call& call, int open_axis) {
     for (size_t i = 0; i < group.to.size(); ++i) result[group.to[i]] = (*extents)[i];
   }
   for (int axis = 0; axis < std::ssize(before); ++axis) {
-    if (before[axis] == 1) result[target_of_grown_axis(axis, groups, result)] *= now[axis];
+    if (before[axis] == 1) result[target_of_grown_axis(axis, groups, exported)] *= now[axis];
   }
 
   // A batch of 1 that was merged into another axis leaves no trace, so only an earlier shape shows where it comes out.
-  const Shape& exported = call.exported_output()->shape;
   if (const std::optional<Shape> seen = latest_run(call, exported, element_count(now))) {
     for (size_t axis = 0; axis < result.size(); ++axis) {
       if (exported[axis] == 1 && result[axis] == 1 && (*seen)[axis] != 1) return *seen;
     }
+  }
+  // Failing that, a new leading axis takes it back, as when attention parts the batch from the heads.
+  const ShapeChange& input = call.lowering.shape_changes().front();
+  const int64_t batch = !input.exported.empty() && input.exported[0] == 1 ? input.now[0] : 1;
+  if (result.size() > 1 && result[0] == 1 && result[1] == exported[1] * batch) {
+    result[0] = batch;
+    result[1] = exported[1];
   }
   return result;
 }
@@ -142,6 +150,22 @@ int64_t adapted_slice_end(const Call& call, int axis, int64_t start, int64_t end
   const int64_t margin = extent - std::min(end, extent);
   const bool is_crop = margin == 0 || (margin <= start + 1 && end - start > 1);
   return is_crop ? std::max<int64_t>(call.input(0).shape[axis] - margin, 0) : end;
+}
+
+bool was_adaptive_pool(const Call& call) {
+  if (call.exported_output() == nullptr) return false;
+  const Shape size(call.exported_input(0)->shape.begin() + 2, call.exported_input(0)->shape.end());
+  const Shape window = call.node.integers("kernel_shape");
+  for (size_t axis = 0; axis < size.size(); ++axis) {
+    if (call.exported_output()->shape[axis + 2] * window[axis] != size[axis]) return false;
+  }
+  // A window of 2 that covers the image is more likely the last of several halvings.
+  if (window == size) return std::ranges::max(window) > 2;
+  return window == call.node.integers("strides") &&
+         std::ranges::any_of(call.lowering.nodes(), [&](const OnnxNode* other) {
+           return other->is_any_of({"AveragePool", "GlobalAveragePool"}) && other->input(0) == call.node.input(0) &&
+                  other->integers("kernel_shape") != window;
+         });
 }
 
 }  // namespace ortrain

@@ -15,4 +15,8 @@ Shape adapted_expand(const Call& call);
 // The end of a slice with step 1 along an axis: a crop keeps its margin, while a selection stays where it is.
 int64_t adapted_slice_end(const Call& call, int axis, int64_t start, int64_t end);
 
+// Whether an AveragePool stands for pooling to a number of bins: it made one bin of a whole image, or is one of a
+// pyramid of pools that each divide the same tensor evenly.
+bool was_adaptive_pool(const Call& call);
+
 }  // namespace ortrain

@@ -1,6 +1,8 @@
 // What lies behind a Model.
 #pragma once
 
+#include <mutex>
+
 #include "models/model.h"
 #include "models/roles.h"
 
@@ -14,6 +16,9 @@ struct ImportedModel {
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<std::string> notes;
+  // Found when they are first asked for.
+  std::once_flag size_rules_found;
+  std::vector<SizeRule> size_rules;
 };
 
 }  // namespace ortrain

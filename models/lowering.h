@@ -28,6 +28,7 @@ class Lowering {
   Graph& graph() { return bound_.graph; }
   Mode mode() const { return mode_; }
   int64_t opset() const { return model_.onnx.opset; }
+  const std::vector<const OnnxNode*>& nodes() const { return model_.nodes; }
   // Throws an Error if nothing has computed it.
   const Array& value(const std::string& name) const;
   const Array* find(const std::string& name) const;

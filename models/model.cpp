@@ -88,7 +88,8 @@ void import_model(ImportedModel& model, const LoadOptions& options) {
 Model::Model(const std::filesystem::path& file, const LoadOptions& options) {
   require_sensible(options);
   try {
-    imported_ = std::make_unique<ImportedModel>(ImportedModel{read_onnx(file)});
+    imported_ = std::make_unique<ImportedModel>();
+    imported_->onnx = read_onnx(file);
     import_model(*imported_, options);
   } catch (const Error& error) {
     fail("{}: {}", file.string(), error.what());

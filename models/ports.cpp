@@ -149,6 +149,10 @@ void find_ports(ImportedModel& model) {
   for (const OnnxPort& input : graph.inputs) model.inputs.push_back(input_port(model, input));
   Lowering lowering = lower_example(model);
   for (const std::string& name : model.wanted_outputs) {
+    if (!model.outputs.empty() && lowering.find(name) == nullptr) {
+      model.notes.push_back(text("The output '{}' is left out: a pool's indices and the like are not computed.", name));
+      continue;
+    }
     model.outputs.push_back(
         output_port(model, *std::ranges::find(graph.outputs, name, &OnnxPort::name), lowering.value(name)));
   }

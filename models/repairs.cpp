@@ -13,6 +13,8 @@
 namespace ortrain {
 namespace {
 
+constexpr double kInitialSlope = 0.25;
+
 bool is_variable(const Roles& roles, const std::string& name) {
   const auto found = roles.find(name);
   return found != roles.end() && found->second.is_variable();
@@ -24,6 +26,13 @@ OnnxTensor copy_of(const OnnxTensor& tensor) {
   return copy;
 }
 
+// Whether it still holds a value that many tensors start with. A single number must be a usual one to count.
+bool looks_fresh(const OnnxTensor& tensor) {
+  if (tensor.elements->size() != 1) return is_uniform(tensor);
+  const double value = tensor.elements->at(0);
+  return value == 0 || value == 1 || value == kInitialSlope;
+}
+
 // PyTorch's older exporter keeps one of several equal tensors, and makes the others Identity nodes of it.
 int64_t untie_aliases(OnnxGraph& graph, const Roles& roles) {
   const Wiring wiring(graph);
@@ -33,7 +42,7 @@ int64_t untie_aliases(OnnxGraph& graph, const Roles& roles) {
   };
   // Equal random weights are tied on purpose in a trained model, but in a fresh one they are clones of one layer.
   const bool is_fresh = std::ranges::any_of(graph.nodes, [&](const OnnxNode& node) {
-    return is_alias(node) && is_uniform(graph.initializers.at(node.input(0)));
+    return is_alias(node) && looks_fresh(graph.initializers.at(node.input(0)));
   });
   if (!is_fresh) return 0;
   for (const OnnxNode& node : graph.nodes) {
@@ -48,7 +57,7 @@ int64_t untie_aliases(OnnxGraph& graph, const Roles& roles) {
 std::string shared_weight(const OnnxGraph& graph, const Wiring& wiring, const OnnxNode& node) {
   const auto weight = graph.initializers.find(node.input(1));
   const bool is_shared = role_of_slot(node, 1) == Role::weight && weight != graph.initializers.end() &&
-                         wiring.readers(weight->first).size() > 1 && !is_uniform(weight->second);
+                         wiring.readers(weight->first).size() > 1 && !looks_fresh(weight->second);
   return is_shared ? weight->first : "";
 }
 
@@ -74,7 +83,7 @@ int64_t untie_uses(OnnxGraph& graph, const Roles& roles) {
   std::set<std::string> merged;
   for (auto& [name, tensor] : graph.initializers) {
     if (!is_variable(roles, name) && tensor.origin != Origin::buffer) continue;
-    if (wiring.readers(name).size() < 2 || !is_uniform(tensor)) continue;
+    if (wiring.readers(name).size() < 2 || !looks_fresh(tensor)) continue;
     const auto is_parameter = [](Wiring::Reader use) { return role_of_slot(*use.node, use.slot) != Role::constant; };
     if (!is_variable(roles, name) && std::ranges::none_of(wiring.readers(name), is_parameter)) continue;
     merged.insert(name);
@@ -189,7 +198,7 @@ double initial_value(const TensorRole& role, uint64_t key, int64_t index) {
     case Role::other_parameter:
       return normal(key, index) * 0.02;
     case Role::slope:
-      return 0.25;
+      return kInitialSlope;
     case Role::scale:
     case Role::variance:
       return 1;

@@ -1,6 +1,7 @@
 #include "models/roles.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -159,6 +160,8 @@ class RoleFinder {
   // A scale or offset by channel behind a layer with parameters, as opposed to a plain number or input scaling.
   bool is_channel_operand(const OnnxNode& node, size_t slot, const OnnxTensor& tensor) {
     if (node.inputs.size() != 2 || tensor.shape.empty()) return false;
+    // The dynamo exporter gives plain numbers an axis, but it would have tagged a parameter.
+    if (is_tagged_ && tensor.origin == Origin::unknown && element_count(tensor.shape) == 1) return false;
     // Keras writes its normalisations out, with `offset - mean * scale`, and by group and channel.
     const bool in_keras_norm = node.name.find("normalization") != std::string::npos;
     if (!node.is_any_of({"Mul", "Add"}) && !(node.type == "Sub" && slot == 0 && in_keras_norm)) return false;
@@ -228,8 +231,11 @@ void apply_globs(Roles& roles, const std::vector<std::string>& freeze, const std
 }
 
 bool is_uniform(const OnnxTensor& tensor) {
-  for (int64_t i = 1; i < tensor.elements->size(); ++i) {
-    if (tensor.elements->at(i) != tensor.elements->at(0)) return false;
+  // What an exporter has computed, such as 1 / sqrt(1 + epsilon), can round differently in a vector loop's remainder.
+  constexpr double kRounding = 1e-6;
+  const Tensor& elements = *tensor.elements;
+  for (int64_t i = 1; i < elements.size(); ++i) {
+    if (std::abs(elements.at(i) - elements.at(0)) > kRounding * std::abs(elements.at(0))) return false;
   }
   return true;
 }

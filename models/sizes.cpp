@@ -1,5 +1,6 @@
 // Which input sizes a model takes. Any graph can be asked by lowering it, so these simply try.
 #include <algorithm>
+#include <ranges>
 
 #include "models/lowering.h"
 #include "runtime/error.h"
@@ -7,8 +8,8 @@
 namespace ortrain {
 namespace {
 
-// No usual network's valid sizes lie further apart.
-constexpr int64_t kLongestStep = 256;
+// Whatever a network's stride is, it almost surely divides one of these or the example's extent.
+constexpr int64_t kCommonPeriods[] = {256, 1024, 81 * 5};
 
 // One spatial axis of the input, with the others as in the example.
 class AxisProbe {
@@ -30,34 +31,30 @@ class AxisProbe {
     return "";
   }
 
-  std::optional<int64_t> first_valid(int64_t at_least) const {
-    // The example is valid, so a search from below it cannot fail.
-    const int64_t last = std::max(example(), at_least + kLongestStep);
-    for (int64_t extent = std::max<int64_t>(at_least, 1); extent <= last; ++extent) {
-      if (complaint(extent).empty()) return extent;
-    }
-    return std::nullopt;
-  }
-
   SizeRule rule() const {
-    const std::optional<int64_t> next = first_valid(example() + 1);
-    if (!next) return {example(), 0, complaint(2 * example())};
-    // Rounding can make a run of neighbours valid, so the step is the least one that goes on working.
-    int64_t step = *next - example();
-    while (!repeats_every(step)) {
-      const std::optional<int64_t> further = first_valid(example() + step + 1);
-      if (!further || *further - example() > kLongestStep) return {example(), 0, complaint(2 * example())};
-      step = *further - example();
+    int64_t step = period();
+    if (step == 0) return {example(), 0, complaint(2 * example())};
+    for (int64_t factor = 2; factor <= step; ++factor) {
+      while (step % factor == 0 && repeats_every(step / factor)) step /= factor;
     }
-    int64_t least = (example() - 1) % step + 1;
-    while (!complaint(least).empty()) least += step;
-    return {least, step};
+    // Below some size the windows no longer fit.
+    const auto candidates = std::views::iota(int64_t{0}, ceil_div(example(), step));
+    const auto is_valid = [&](int64_t steps_down) { return complaint(example() - steps_down * step).empty(); };
+    const auto valid = static_cast<int64_t>(std::ranges::partition_point(candidates, is_valid) - candidates.begin());
+    return {example() - (valid - 1) * step, step};
   }
 
  private:
+  // Some distance at which valid extents recur; 0 if they do not.
+  int64_t period() const {
+    if (repeats_every(example())) return example();
+    const auto* found = std::ranges::find_if(kCommonPeriods, [&](int64_t step) { return repeats_every(step); });
+    return found == std::end(kCommonPeriods) ? 0 : *found;
+  }
+
+  // Rounding can make a single neighbour valid by accident.
   bool repeats_every(int64_t step) const {
-    constexpr int64_t kMultiples[] = {2, 3, 5, 9, 17, 33};
-    return std::ranges::all_of(kMultiples, [&](int64_t k) { return complaint(example() + k * step).empty(); });
+    return complaint(example() + step).empty() && complaint(example() + 2 * step).empty();
   }
 
   const Model& model_;
@@ -99,10 +96,10 @@ std::optional<Shape> Model::output_size(const Shape& size) const {
 std::optional<Shape> Model::valid_size(const Shape& at_least) const {
   if (output_size(at_least)) return at_least;
   Shape size;
-  for (size_t axis = 0; axis < at_least.size(); ++axis) {
-    const std::optional<int64_t> extent = AxisProbe(*this, axis).first_valid(at_least[axis]);
-    if (!extent) return std::nullopt;
-    size.push_back(*extent);
+  for (const SizeRule& rule : size_rules()) {
+    const int64_t lacking = std::max<int64_t>(at_least[size.size()] - rule.least, 0);
+    if (rule.step == 0 && lacking > 0) return std::nullopt;
+    size.push_back(rule.least + (lacking > 0 ? round_up(lacking, rule.step) : 0));
   }
   if (output_size(size)) return size;
   // The axes depend on each other, as when only their product is fixed.
@@ -112,9 +109,12 @@ std::optional<Shape> Model::valid_size(const Shape& at_least) const {
 }
 
 std::vector<SizeRule> Model::size_rules() const {
-  std::vector<SizeRule> rules;
-  for (int axis = 0; axis < inputs().front().spatial_rank(); ++axis) rules.push_back(AxisProbe(*this, axis).rule());
-  return rules;
+  std::call_once(imported_->size_rules_found, [&] {
+    for (int axis = 0; axis < inputs().front().spatial_rank(); ++axis) {
+      imported_->size_rules.push_back(AxisProbe(*this, axis).rule());
+    }
+  });
+  return imported_->size_rules;
 }
 
 }  // namespace ortrain

@@ -51,7 +51,7 @@ Shape receptive_field(const Model& model, const std::vector<SizeRule>& rules) {
   const BoundModel bound = model.bind(model.input_shapes(model.inputs().front().example[0], size));
   const ValueId output = bound.outputs.front().value;
   Shape field(size.size(), 0);
-  for (int64_t offset = 0; offset < kProbePixels; ++offset) {
+  for (int64_t offset = 0; offset < kProbePixels && field != size; ++offset) {
     Region pixel = whole(bound.graph.shape(output));
     for (size_t axis = 1; axis <= size.size(); ++axis) {
       const int64_t position = std::min(pixel[axis].end / 2 + offset, pixel[axis].end - 1);

@@ -122,6 +122,11 @@ OperatorFamily arithmetic_operators() {
        {"Div", divide},
        {"Equal", predicate(2, [](Scalars x) { return equal(x[0], x[1]); })},
        {"Erf", unary(Opcode::erf)},
+       {"Erfc",
+        [](Call& call) -> Arrays {
+          return {mapped(call.graph, {call.input(0)}, [](Scalars x) { return 1 - x[0].apply(Opcode::erf); })};
+        },
+        "Not in ONNX, but tf2onnx writes it for Keras's GELU."},
        {"Exp", unary(Opcode::exp)},
        {"Floor", unary(Opcode::floor)},
        {"Greater", predicate(2, [](Scalars x) { return x[1] < x[0]; })},

@@ -76,11 +76,14 @@ Array squared(Graph& graph, const Array& x) {
   return mapped(graph, {x}, [](Scalars v) { return v[0] * v[0]; });
 }
 
-// x over its root mean square, times the node's scale, plus its bias if it has one.
-Array scaled_to_unit(Call& call, const Array& x) {
+// One over the root mean square.
+Array inverse_magnitude(Call& call, const Array& x) {
   const Array power = averaged(call.graph, squared(call.graph, x), trailing_axes(call));
-  const Array factor =
-      mapped(call.graph, {power}, [&](Scalars v) { return 1 / (v[0] + epsilon_of(call)).apply(Opcode::sqrt); });
+  return mapped(call.graph, {power}, [&](Scalars v) { return 1 / (v[0] + epsilon_of(call)).apply(Opcode::sqrt); });
+}
+
+// Times the node's scale as well, plus its bias if it has one.
+Array scaled_by(Call& call, const Array& x, const Array& factor) {
   Arrays operands{x, factor, call.input(1)};
   if (call.has(2)) operands.push_back(call.input(2));
   return mapped(call.graph, operands, [](Scalars v) {
@@ -90,10 +93,13 @@ Array scaled_to_unit(Call& call, const Array& x) {
 }
 
 Arrays layer_norm(Call& call) {
-  const Array& x = call.input(0);
-  const Array mean = averaged(call.graph, x, trailing_axes(call));
-  return {scaled_to_unit(call, mapped(call.graph, {x, mean}, [](Scalars v) { return v[0] - v[1]; })), mean};
+  const Array mean = averaged(call.graph, call.input(0), trailing_axes(call));
+  const Array centred = mapped(call.graph, {call.input(0), mean}, [](Scalars v) { return v[0] - v[1]; });
+  const Array factor = inverse_magnitude(call, centred);
+  return {scaled_by(call, centred, factor), mean, factor};
 }
+
+Arrays rms_norm(Call& call) { return {scaled_by(call, call.input(0), inverse_magnitude(call, call.input(0)))}; }
 
 Arrays lp_norm(Call& call) {
   const Array& x = call.input(0);
@@ -140,7 +146,7 @@ OperatorFamily normalization_operators() {
            {"LayerNormalization", layer_norm},
            {"LpNormalization", lp_norm},
            {"LRN", local_response_norm},
-           {"RMSNormalization", [](Call& call) -> Arrays { return {scaled_to_unit(call, call.input(0))}; }}}};
+           {"RMSNormalization", rms_norm}}};
 }
 
 }  // namespace ortrain

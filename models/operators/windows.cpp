@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "models/baked_sizes.h"
 #include "models/operators/operators.h"
 #include "ops/convolution.h"
 #include "ops/max_pool.h"
@@ -158,8 +159,28 @@ AxisMap averaging_map(const WindowAxis& axis, int64_t input, int64_t output, Ran
   return map;
 }
 
+// As in PyTorch's adaptive pooling.
+AxisMap binning_map(int64_t input, int64_t bins) {
+  AxisMap map(input);
+  for (int64_t bin = 0; bin < bins; ++bin) {
+    const int64_t first = bin * input / bins;
+    const int64_t count = ceil_div((bin + 1) * input, bins) - first;
+    std::vector<Tap> taps;
+    for (const int64_t source : positions(first, count)) taps.push_back({source, 1 / static_cast<float>(count)});
+    map.append(std::move(taps));
+  }
+  return map;
+}
+
 Arrays average_pool(Call& call) {
   const Array& x = call.input(0);
+  if (was_adaptive_pool(call)) {
+    Resample::Maps maps(2);
+    for (int axis = 2; axis < x.rank(); ++axis) {
+      maps.push_back(std::make_shared<const AxisMap>(binning_map(x.shape[axis], call.exported_output()->shape[axis])));
+    }
+    return {resampled(call.graph, x, maps)};
+  }
   const Geometry geometry = pool_geometry(call);
   const bool counts_padding = call.node.integer("count_include_pad", 0) != 0;
   Resample::Maps maps(2);

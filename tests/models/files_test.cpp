@@ -104,6 +104,13 @@ TEST(Graphs, AllUnsupportedOperatorsAreListedAtOnce) {
   EXPECT_NO_THROW(load(model, {.outputs = {"z"}}));
 }
 
+TEST(Graphs, AFurtherOutputThatIsNotComputedIsLeftOut) {
+  const Model model =
+      load({"(float[1,1,2,2] x) => (float[] y, int64[] where) { y, where = MaxPool<kernel_shape=[2,2]>(x) }"});
+  EXPECT_EQ(model.outputs().size(), 1);
+  EXPECT_NE(model.notes().at(0).find("'where'"), std::string::npos);
+}
+
 TEST(Graphs, NodesMayComeInAnyOrder) {
   EXPECT_EQ(predict(load({"(float[1,2] x) => (float[1,2] y) { y = Neg(a) a = Add(x, x) }"}), Tensor({1, 2}, {1, 2})),
             Tensor({1, 2}, {-2, -4}));

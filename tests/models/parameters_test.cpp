@@ -79,6 +79,23 @@ TEST(Untying, ALayerThatIsCalledTwiceStaysOne) {
   EXPECT_EQ(model.bind({{1, 2, 2, 2}}, {.batch_statistics = true}).graph.assignments.size(), 2);
 }
 
+TEST(Untying, ASingleSlopeIsSharedOnPurposeUnlessItIsFresh) {
+  const auto slopes = [](const std::string& value) {
+    return trainable_names(load({"(float[1,2] x) => (float[1,2] y) <float[1] s = {" + value +
+                                 "}> { a = PRelu(x, s) y = PRelu(a, s) }"}))
+        .size();
+  };
+  EXPECT_EQ(slopes("0.31"), 1);
+  EXPECT_EQ(slopes("0.25"), 2);
+}
+
+TEST(Untying, ScalesThatDifferByRoundingCountAsMerged) {
+  const Model model = load({R"((float[1,2,2,2] x) => (float[1,2,2,2] y) <float[1,2,1,1] s = {0.9995004, 0.9995003}>
+      { a = Conv(x, w1) b = Mul(a, s) c = Conv(b, w2) y = Mul(c, s) })",
+                            filters({"w1", "w2"})});
+  EXPECT_EQ(trainable_names(model).size(), 4);
+}
+
 TEST(Repairs, FrozenStatisticsAreUsedAndMomentumCanBeSet) {
   const ModelText text = fresh_batch_norms("y = Relu(b)");
   EXPECT_TRUE(

@@ -47,6 +47,15 @@ TEST(BakedSizes, AResizeToTheSizeOfAnEarlierTensor) {
   expect_same_as_exported_anew(exporter, {3, 2, 12, 20});
 }
 
+TEST(BakedSizes, APoolingPyramidKeepsItsBins) {
+  const auto exporter = [](int64_t n, int64_t h, int64_t w) {
+    return text(R"((float[{0},2,{1},{2}] x) => (float[] y) {{ a = AveragePool<kernel_shape=[{1},{2}]>(x)
+        b = AveragePool<kernel_shape=[{3},{4}], strides=[{3},{4}]>(x) y = Add(a, b) }})",
+                n, h, w, h / 2, w / 2);
+  };
+  expect_same_as_exported_anew(exporter, {3, 2, 12, 20});
+}
+
 TEST(BakedSizes, AttentionOverPixels) {
   const auto exporter = [](int64_t n, int64_t h, int64_t w) {
     return text(R"((float[{0},4,{1},{2}] x) => (float[] y)
@@ -56,6 +65,18 @@ TEST(BakedSizes, AttentionOverPixels) {
                 n, h, w, h * w, 2 * n);
   };
   expect_same_as_exported_anew(exporter, {3, 4, 12, 20});
+}
+
+TEST(BakedSizes, AttentionWithTheBatchInSecondPlace) {
+  const auto exporter = [](int64_t n, int64_t h, int64_t w) {
+    return text(R"((float[{0},4,{1},{2}] x) => (float[] y) <int64[3] flat = {{{0},4,{3}}}, int64[3] cut = {{{3},{4},2}},
+        int64[4] heads = {{{0},2,{3},2}}, int64[2] rows = {{{5},4}}, int64[3] tokens = {{{3},{0},4}}> {{
+        f = Reshape(x, flat) s = Transpose<perm=[2,0,1]>(f) c = Reshape(s, cut) t = Transpose<perm=[1,0,2]>(c)
+        q = Reshape(t, heads) a = Softmax<axis=2>(q) p = Transpose<perm=[2,0,1,3]>(a) r = Reshape(p, rows)
+        m = MatMul(r, k) o = Reshape(m, tokens) y = Transpose<perm=[1,2,0]>(o) }})",
+                n, h, w, h * w, 2 * n, h * w * n);
+  };
+  expect_same_as_exported_anew(exporter, {3, 4, 12, 20}, {{"k", random_tensor({4, 4}, 2)}});
 }
 
 TEST(BakedSizes, ACropKeepsItsMarginsAndASelectionItsPlace) {
