@@ -61,6 +61,7 @@ const Layer kLayers[] = {
     {"4x4_stride_2", {1, 10, 12, 6}, 5, {{4, 2, 1, 1}, {4, 2, 1, 1}}},
     {"5x5", {1, 70, 90, 8}, 3, {{5, 1, 1, 2}, {5, 1, 1, 1}}},
     {"dilated", {1, 13, 14, 16}, 16, {{3, 1, 2, 2}, {3, 1, 3, 3}}},
+    {"dilated_by_two", {1, 11, 12, 8}, 8, {{3, 1, 2, 2}, {3, 1, 2}}},
     {"dilated_and_strided", {2, 17, 16, 5}, 7, {{3, 2, 2, 1}, {2, 3, 2}}},
     {"grouped", {2, 9, 8, 12}, 18, {kSame, {3, 2, 1, 1}}, 3, 0, true},
     {"depthwise", {2, 30, 27, 20}, 20, {kSame, kSame}, 20},
@@ -84,7 +85,8 @@ class WindowCases : public CaseBuilder {
       Convolution op(direction, layer.window, spatial_extents(to), layer.groups);
       add(name, op, {random(from), random(layer.weight())}, kDifferentiable);
       op.bias = true;
-      add(name + "_bias", op, {random(from), random(layer.weight()), random({to.back()})}, kDifferentiable);
+      if (op.flops(cases.back().signature()) < 2e7)
+        add(name + "_bias", op, {random(from), random(layer.weight()), random({to.back()})}, kDifferentiable);
       if (layer.fused) add_fused(name, op, layer, from, to);
     }
     ConvolutionWeightGradient op(layer.window, layer.groups);

@@ -33,6 +33,7 @@ class Boxes {
     while (volume(step_) > kLeastPixels && wants_cutting()) {
       // oneDNN's kernels run along the width, so it is cut last.
       const int axis = step_[2] > 4 * std::max(step_[0], step_[1]) ? 2 : step_[0] >= step_[1] ? 0 : 1;
+      if (step_[axis] < window[axis].span()) break;  // Smaller boxes would be mostly halo.
       step_[axis] = ceil_div(step_[axis], 2);
       counts_[axis] = ceil_div(strides[axis], step_[axis]);
     }

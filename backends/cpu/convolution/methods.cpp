@@ -24,7 +24,8 @@ Method choose(const Window& window, int64_t groups, const Shape& weight, const S
     return Method::winograd;
   }
   // oneDNN is faster where windows overlap much, but needs whole copies of the weight.
-  return element_count(weight) * sizeof(float) <= 2 * kMiB ? Method::library : Method::patches;
+  const bool sparse = std::ranges::any_of(window, [](const WindowAxis& axis) { return axis.dilation > 2; });
+  return !sparse && element_count(weight) * sizeof(float) <= 2 * kMiB ? Method::library : Method::patches;
 }
 
 }  // namespace

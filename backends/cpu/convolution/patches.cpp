@@ -32,7 +32,8 @@ class PatchConvolution final : public CpuKernel {
     repacks_ = bytes > kCacheBytes &&
                (bytes > request.workspace_limit / 2 || (lattice_.count() <= 2 * kBlock && !problem_.keeps_weight));
     if (!repacks_) matrices_ = reserve<float>(all_matrices, 1, problem_.keeps_weight);
-    const int64_t most = repacks_ ? 2 * kBlock : kBlock;
+    const int64_t affordable = std::max(request.workspace_limit / 2, kCacheBytes) / (patch_stride_ * sizeof(float));
+    const int64_t most = std::clamp<int64_t>(affordable, 1, repacks_ ? 2 * kBlock : kBlock);
     block_ = std::min(most, round_up(ceil_div(lattice_.count(), panels_ > 1 ? 1 : device.threads), kRowMultiple));
     blocks_ = ceil_div(lattice_.count(), block_);
     workers_ = affordable_workers(request, device,
