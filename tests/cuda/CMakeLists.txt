@@ -1,4 +1,7 @@
 if(NOT TARGET ortrain_cuda)
+  add_custom_target(gpu_tests COMMAND ${CMAKE_COMMAND} -E echo "This needs nvcc, cuDNN and NCCL: see docs/gpu.md."
+                              COMMAND ${CMAKE_COMMAND} -E false)
+  add_custom_target(ortrain_cuda_stand_in)
   return()
 endif()
 
@@ -7,9 +10,13 @@ add_subdirectory(stand_in)
 # The tests in any_gpu/ go into two programs: cuda_tests runs them on the stand-in, and gpu_tests on real GPUs.
 file(GLOB sources CONFIGURE_DEPENDS any_gpu/*.cpp)
 add_library(ortrain_any_gpu_tests OBJECT ${sources})
-target_link_libraries(ortrain_any_gpu_tests PUBLIC ortrain_op_cases)
+target_link_libraries(ortrain_any_gpu_tests PUBLIC ortrain_op_cases ortrain_training)
 target_include_directories(ortrain_any_gpu_tests SYSTEM
                            PUBLIC $<TARGET_PROPERTY:ortrain_cuda_host,INTERFACE_SYSTEM_INCLUDE_DIRECTORIES>)
 target_compile_options(ortrain_any_gpu_tests PRIVATE -O0)
 
 ortrain_tests(cuda ortrain_any_gpu_tests ortrain_cuda_stand_in)
+
+add_executable(gpu_tests)
+target_link_libraries(gpu_tests PRIVATE ortrain_any_gpu_tests ortrain_cuda GTest::gtest_main)
+add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)

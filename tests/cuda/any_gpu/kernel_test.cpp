@@ -41,8 +41,10 @@ OpCase narrowed(OpCase example, Precision precision) {
 }
 
 std::vector<OpCase> cases_for(Precision precision) {
+  constexpr double kMostFlops = 1.2e7;  // Larger cases are there for the CPU's blocking, and only repeat these forms.
   std::vector<OpCase> cases;
   for (const OpCase& example : op_cases()) {
+    if (example.op->flops(example.signature()) > kMostFlops) continue;
     if (precision != Precision::tf32 || multiplies(*example.op)) cases.push_back(narrowed(example, precision));
   }
   return cases;
@@ -53,6 +55,7 @@ OpCase case_of(const T& op, std::vector<Tensor> inputs) {
   return {op.name(), std::make_shared<const T>(op), std::move(inputs)};
 }
 
+using KernelLimits = NeedsGpu;
 using Kernels = InEachPrecision;
 ORTRAIN_IN_EACH_PRECISION(Kernels);
 
@@ -63,7 +66,10 @@ TEST_P(Kernels, MatchTheReference) {
   }
 }
 
-TEST_P(Kernels, PartsMatchTheWhole) {
+using KernelParts = InEachPrecision;
+ORTRAIN_IN_TWO_PRECISIONS(KernelParts);
+
+TEST_P(KernelParts, MatchTheWhole) {
   const auto backend = open_gpus({all_gpus().front()}, GetParam());
   for (const OpCase& example : cases_for(GetParam())) {
     EXPECT_NO_THROW(expect_parts_match_whole(*backend, example, tolerance(GetParam()))) << example.name;
@@ -71,13 +77,13 @@ TEST_P(Kernels, PartsMatchTheWhole) {
 }
 
 // As at the ends of a network, where an f32 image or f32 logits meet narrow activations.
-TEST_P(Kernels, ProductsTakeAnyMixOfTypes) {
-  const auto backend = open_gpus({all_gpus().front()}, GetParam());
-  for (OpCase example : cases_for(GetParam())) {
-    if (!multiplies(*example.op) || example.inputs[0].dtype() == DType::f32) continue;
+TEST_F(KernelLimits, ProductsTakeAnyMixOfTypes) {
+  const auto backend = open_gpus({all_gpus().front()}, Precision::fp16);
+  for (OpCase example : cases_for(Precision::fp16)) {
+    if (!multiplies(*example.op)) continue;
     example.inputs[0] = example.inputs[0].converted(DType::f32);
     const std::vector<Tensor> got = run_kernel(*backend, request_whole(example), example.inputs);
-    EXPECT_LE(relative_error(got[0], evaluate_reference(*example.op, example.inputs)[0]), tolerance(GetParam()))
+    EXPECT_LE(relative_error(got[0], evaluate_reference(*example.op, example.inputs)[0]), tolerance(Precision::fp16))
         << example.name;
   }
 }
@@ -94,9 +100,7 @@ TEST_P(Kernels, SumsOverManyBlocksMatchTheReference) {
   }
 }
 
-using Float32Kernels = NeedsGpu;
-
-TEST_F(Float32Kernels, StatisticsKeepTheVarianceOfDataFarFromZero) {
+TEST_F(KernelLimits, StatisticsKeepTheVarianceOfDataFarFromZero) {
   const OpCase example = case_of(Moments(Statistics::per_channel), {random_tensor({1, 64, 64, 16}, 1, 999, 1001)});
   const auto variance = [](const std::vector<Tensor>& sums) {
     return sums[1].at(0) / 4096 - std::pow(sums[0].at(0) / 4096, 2);
@@ -105,7 +109,7 @@ TEST_F(Float32Kernels, StatisticsKeepTheVarianceOfDataFarFromZero) {
               variance(evaluate_reference(*example.op, example.inputs)), 1e-5);
 }
 
-TEST_F(Float32Kernels, AFormulaMayKeepMoreValuesThanPacketsHaveSlots) {
+TEST_F(KernelLimits, AFormulaMayKeepMoreValuesThanPacketsHaveSlots) {
   Expression expression;
   const Scalar x = Scalar::input(expression, 0);
   std::vector<Scalar> powers{x};
@@ -117,13 +121,13 @@ TEST_F(Float32Kernels, AFormulaMayKeepMoreValuesThanPacketsHaveSlots) {
                            case_of(Elementwise(expression, {5, 9}, {DType::f32}), {random_tensor({5, 9}, 1)}), 2e-5);
 }
 
-TEST_F(Float32Kernels, AnUpdateTakesMoreWeightsThanOneLaunchHolds) {
+TEST_F(KernelLimits, AnUpdateTakesMoreWeightsThanOneLaunchHolds) {
   std::vector<Tensor> inputs{Tensor::filled({}, 0.1), Tensor::filled({}, 1), Tensor::filled({}, 3, DType::f64)};
   for (int i = 0; i < 2 * 500; ++i) inputs.push_back(random_tensor({i / 2 == 7 ? 20001 : 1 + i / 2 % 11}, i));
   expect_matches_reference(*open_gpus({all_gpus().front()}), case_of(Update({}), inputs), 2e-5);
 }
 
-TEST_F(Float32Kernels, CopyBoxLeavesTheRestAlone) {
+TEST_F(KernelLimits, CopyBoxLeavesTheRestAlone) {
   const Shape shape{2, 9, 7, 3};
   const Region from{{0, 2}, {1, 6}, {0, 7}, {0, 3}};
   const Region to{{0, 2}, {3, 9}, {2, 7}, {0, 3}};

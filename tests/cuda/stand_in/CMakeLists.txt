@@ -3,6 +3,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/cuda/device/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -fno-strict-aliasing)
+set_source_files_properties(convolve.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fopenmp-simd")
 add_library(ortrain_cuda_stand_in SHARED ${sources} ${kernels})
 target_link_libraries(ortrain_cuda_stand_in PRIVATE ortrain_cuda_host)
 set(wrapped Create Destroy SetStream GetLastErrorString BackendCreateDescriptor BackendDestroyDescriptor

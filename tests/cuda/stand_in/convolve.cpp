@@ -15,6 +15,8 @@ struct Unpacked {
       : channels(tensor.extents[1]),
         spatial(tensor.extents.begin() + 2, tensor.extents.end()),
         positions(element_count(spatial)) {
+    offsets.reserve(element_count(tensor.extents));
+    values.reserve(offsets.capacity());
     for (int64_t pixel = 0; pixel < tensor.extents[0] * positions; ++pixel) {
       int64_t offset = 0;
       int64_t rest = pixel;
@@ -60,11 +62,13 @@ void accumulate(Result result, double* x, double* w, double& y, int64_t count) {
   const double factor = y;
   if (result == Result::y) {
     double sum = 0;
+#pragma omp simd reduction(+ : sum)
     for (int64_t c = 0; c < count; ++c) sum += x[c] * w[c];
     y += sum;
   } else {
     double* target = result == Result::x ? x : w;
     const double* other = result == Result::x ? w : x;
+#pragma omp simd
     for (int64_t c = 0; c < count; ++c) target[c] += other[c] * factor;
   }
 }
@@ -99,9 +103,10 @@ void convolve(const DescribedConvolution& convolution) {
       const int64_t met = position_met(convolution, x, w, y, pixel % y.positions, tap);
       if (met < 0) continue;
       double* seen = x.pixel(pixel / y.positions, met);
-      for (int64_t k = 0; k < y.channels; ++k) {
-        accumulate(result, seen + k / filters_per_group * w.channels, w.pixel(k, tap), y.pixel(0, pixel)[k],
-                   w.channels);
+      for (int64_t k = 0; k < y.channels; seen += w.channels) {
+        for (const int64_t group_end = k + filters_per_group; k < group_end; ++k) {
+          accumulate(result, seen, w.pixel(k, tap), y.pixel(0, pixel)[k], w.channels);
+        }
       }
     }
   }

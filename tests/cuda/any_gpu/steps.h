@@ -1,0 +1,33 @@
+// Training steps of U-Nets, for any back end.
+#pragma once
+
+#include "executor/session.h"
+#include "models/unet.h"
+#include "training/optimizer.h"
+
+namespace ortrain::testing {
+
+struct StepResult {
+  double loss = 0;
+  Tensor change;  // Of all the variables, one after another.
+};
+
+class UNetStep {
+ public:
+  UNetStep(const UNetOptions& net, int64_t batch, const Shape& size, const std::string& loss = "bce+dice",
+           OptimizerKind optimizer = OptimizerKind::sgd);
+
+  const Graph& graph() const { return graph_; }
+  const NamedTensors& variables() const { return variables_; }
+  // Random, and the same at every call.
+  NamedTensors inputs() const;
+  // Two steps, so that the second meets whatever the first has left.
+  StepResult run(Backend& backend, const Plan& plan) const;
+
+ private:
+  Graph graph_;
+  std::string image_name_;
+  NamedTensors variables_;
+};
+
+}  // namespace ortrain::testing

@@ -1,0 +1,146 @@
+// What a step is made of. The plans for described GPUs come from the real cuDNN.
+#include "backends/cuda/kernel.h"
+#include "executor/precision.h"
+#include "executor/program.h"
+#include "ops/convolution.h"
+#include "ops/update.h"
+#include "runtime/units.h"
+#include "tests/cuda/any_gpu/steps.h"
+#include "tests/cuda/gpus.h"
+#include "tests/cuda/stand_in/control.h"
+
+namespace ortrain::testing {
+namespace {
+
+// 2960x5258, padded to a size that the reference U-Net takes.
+constexpr int64_t kHeight = 2960;
+constexpr int64_t kWidth = 5264;
+
+const cuda::Recipe& recipe_of(const Kernel& kernel) { return static_cast<const cuda::CudaKernel&>(kernel).recipe(); }
+
+bool uses_tensor_cores(const Kernel& kernel) { return kernel.name().find("tensor cores") != std::string::npos; }
+
+struct Costs {
+  int64_t launches = 0;
+  int64_t bytes = 0;
+  int64_t largest_workspace = 0;
+  std::map<std::string, int> ops;
+};
+
+Costs expect_tensor_cores(const Plan& plan) {
+  Costs costs;
+  for (const Instruction& instruction : plan.program->instructions) {
+    const auto* launch = instruction.as<Launch>();
+    if (launch == nullptr) continue;
+    EXPECT_TRUE(launch->op->is_cheap() || uses_tensor_cores(*launch->kernel))
+        << instruction.layer << ": " << launch->op->describe() << " by " << launch->kernel->name();
+    costs.launches += recipe_of(*launch->kernel).launches;
+    costs.bytes += launch->bytes_moved + recipe_of(*launch->kernel).extra_bytes;
+    costs.largest_workspace = std::max(costs.largest_workspace, launch->kernel->workspace_bytes());
+    ++costs.ops[launch->op->name()];
+  }
+  return costs;
+}
+
+TEST(ReferencePlan, OnOneH100) {
+  const UNetStep step({}, 1, {kHeight, kWidth}, "bce", OptimizerKind::adam);
+  const Plan plan = make_plan(step.graph(), *open_gpus({"h100"}, Precision::bf16), {});
+  Costs costs = expect_tensor_cores(plan);
+  const int64_t per_pixel = costs.bytes / (kHeight * kWidth);
+  RecordProperty("report", text("{} launches, {} bytes moved a pixel, {} planned", costs.launches, per_pixel,
+                                format_bytes(plan.devices.front().planned_bytes)));
+  EXPECT_TRUE(plan.fits);
+  EXPECT_LE(plan.devices.front().planned_bytes, 12 * kGiB);
+  EXPECT_LE(costs.launches, 660);
+  EXPECT_LE(per_pixel, 11500);
+  EXPECT_LE(costs.largest_workspace, 300 * kMiB);
+  EXPECT_EQ(costs.ops["Update"], 1);
+  EXPECT_EQ(costs.ops["Transpose"] + costs.ops["Concat"], 0);
+}
+
+TEST(ReferencePlan, ByRowsOnTwoA100s) {
+  const UNetStep step({}, 1, {kHeight, kWidth}, "bce", OptimizerKind::adam);
+  const Plan plan =
+      make_plan(step.graph(), *open_gpus({"a100", "a100"}, Precision::tf32), {.strategy = Strategy::spatial});
+  EXPECT_TRUE(plan.fits);
+  EXPECT_EQ(expect_tensor_cores(plan).ops["Update"], 2);
+}
+
+KernelRequest convolution_of(const Shape& x, DType dtype) {
+  const Shape extents(x.begin() + 1, x.end() - 1);
+  const auto op =
+      std::make_shared<Convolution>(Convolution::Direction::forward, Window(extents.size(), {3, 1, 1, 1}), extents);
+  Signature signature{{{x, dtype}, {activation_shape(x.back(), Shape(extents.size(), 3), x.back()), dtype}}};
+  signature.outputs = op->infer(signature.inputs);
+  const Domain domain = op->domain(signature);
+  return request_part(op, signature, domain, whole(domain.extents));
+}
+
+TEST(Convolutions, AreCutBelowTheSizeAtWhichCudnnGivesUpTensorCores) {
+  const auto h100 = open_gpus({"h100"}, Precision::bf16);
+  const auto rows = h100->make_kernel(0, convolution_of({1, kHeight, kWidth, 192}, DType::bf16));
+  EXPECT_TRUE(rows->name().ends_with("tensor cores, 2 pieces")) << rows->name();
+  EXPECT_LE(rows->workspace_bytes(), 16 * kMiB);
+  // Even one slice of this volume is too large.
+  EXPECT_TRUE(uses_tensor_cores(*h100->make_kernel(0, convolution_of({1, 2, 8192, 8192, 32}, DType::bf16))));
+}
+
+TEST(Convolutions, KeepToAWorkspaceLimitAndToTensorCores) {
+  KernelRequest request = convolution_of({1, 2048, 2048, 30}, DType::bf16);
+  request.workspace_limit = 20 * kMiB;
+  const auto kernel = open_gpus({"h100"}, Precision::bf16)->make_kernel(0, request);
+  EXPECT_LE(kernel->workspace_bytes(), request.workspace_limit);
+  EXPECT_TRUE(uses_tensor_cores(*kernel));
+}
+
+TEST(Convolutions, ArePlannedForEveryDescribedGpuInEveryPrecision) {
+  for (const std::string& name : plugin().described_names()) {
+    for (const Precision precision : std::vector(open_gpus({name})->devices().front().precisions)) {
+      const std::map<Precision, DType> types{{Precision::bf16, DType::bf16}, {Precision::fp16, DType::f16}};
+      const DType dtype = types.contains(precision) ? types.at(precision) : DType::f32;
+      const auto kernel = open_gpus({name}, precision)->make_kernel(0, convolution_of({2, 256, 256, 64}, dtype));
+      EXPECT_EQ(uses_tensor_cores(*kernel), precision != Precision::fp32) << name << " in " << name_of(precision);
+    }
+  }
+}
+
+TEST(MixedPrecision, NarrowsActivationsAndNothingThatIsKeptOrSummed) {
+  const UNetStep step({.depth = 1, .filters = 8}, 2, {8, 8});
+  const Graph graph = narrow_activations(step.graph(), Precision::bf16);
+  std::vector<DType> results;
+  for (const Node& node : graph.nodes) {
+    if (const auto* convolution = node.as<Convolution>()) {
+      EXPECT_EQ(graph.dtype(node.inputs[convolution->weight_input()]), DType::bf16);
+      if (node.phase == Phase::forward) results.push_back(graph.dtype(node.outputs[0]));
+    }
+    const Domain domain = node.op->domain(graph.signature(node));
+    for (int i = 0; i < std::ssize(node.outputs); ++i) {
+      const bool is_sum = is_partial(domain, i, Region(domain.extents.size(), {0, 1}));
+      EXPECT_FALSE((is_sum || node.as<Update>()) && graph.dtype(node.outputs[i]) == DType::bf16) << node.op->describe();
+    }
+  }
+  EXPECT_EQ(std::count(results.begin(), results.end(), DType::bf16), results.size() - 1);
+  EXPECT_EQ(results.back(), DType::f32) << "the logits";
+  for (const Value& value : graph.values)
+    EXPECT_TRUE(value.kind == ValueKind::computed || value.type.dtype != DType::bf16);
+  EXPECT_EQ(to_string(narrow_activations(step.graph(), Precision::tf32)), to_string(step.graph()));
+}
+
+TEST(AStep, AllocatesNothingAndNeverWaitsForAGpu) {
+  const UNetStep step({.depth = 1, .filters = 8}, 2, {12, 8});
+  const auto gpus = open_gpus({"cuda:0", "cuda:1"}, Precision::bf16);
+  const Plan plan = make_plan(step.graph(), *gpus, {.strategy = Strategy::spatial});
+  Session session(*gpus, step.variables());
+  session.run(plan, step.inputs());
+  const Feed feed{[](const std::string&, const Region&, void*) {},
+                  [](const std::string&, const Region&, const void*) {}};
+  const stand_in::Counts before = stand_in::counts();
+  session.start(plan, feed);
+  const stand_in::Counts after = stand_in::counts();
+  EXPECT_GT(after.nccl_calls, before.nccl_calls);
+  EXPECT_EQ(after.allocations, before.allocations);
+  EXPECT_EQ(after.host_waits, before.host_waits);
+}
+
+}  // namespace
+}  // namespace ortrain::testing
