@@ -1,5 +1,9 @@
 #include "executor/program.h"
 
+#include <utility>
+
+#include "runtime/graph.h"
+
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -130,6 +134,29 @@ std::string to_string(const Program& program) {
     result += text("  # {}\n", instruction.layer);
   }
   return result;
+}
+
+std::string to_dot(const Program& program) {
+  std::vector<std::string> streams(program.stream_count());
+  std::vector<int> latest(program.stream_count(), -1);
+  std::string waits;
+  for (int index = 0; index < std::ssize(program.instructions); ++index) {
+    const Instruction& instruction = program.instructions[index];
+    std::string& lines = streams[instruction.stream()];
+    lines += text("    i{} [label={}];\n", index, dot_string(instruction.layer + "\n" + kind_of(program, instruction)));
+    if (const int before = std::exchange(latest[instruction.stream()], index); before >= 0) {
+      lines += text("    i{} -> i{};\n", before, index);
+    }
+    for (int earlier : instruction.waits) waits += text("  i{} -> i{} [style=dashed];\n", earlier, index);
+  }
+  std::string result = "digraph ortrain {\n  node [shape=box];\n";
+  for (int stream = 0; stream < program.stream_count(); ++stream) {
+    if (streams[stream].empty()) continue;
+    const std::string title =
+        text("{} {}", program.devices[stream / kLaneCount].name, name_of(static_cast<Lane>(stream % kLaneCount)));
+    result += text("  subgraph cluster{} {{\n    label={};\n{}  }}\n", stream, dot_string(title), streams[stream]);
+  }
+  return result + waits + "}\n";
 }
 
 }  // namespace ortrain

@@ -171,5 +171,7 @@ int64_t transferred_bytes(const Instruction& instruction);
 // The ports, variables and collectives: what processes that run one program must agree on.
 std::string communication_of(const Program& program);
 std::string to_string(const Program& program);
+// A box for each stream, with an arrow for each wait.
+std::string to_dot(const Program& program);
 
 }  // namespace ortrain

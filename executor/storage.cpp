@@ -76,7 +76,7 @@ Fragment Storage::read_input(ValueId value, const Region& region, int device) {
   const Operand wanted = operand(value, region);
   const bool lands_early = early_inputs_ && !builder_.device(device).shares_host_memory;
   Fragment landing = lands_early ? builder_.allocate_persistent(wanted, device, BufferRole::communication)
-                                       : builder_.allocate(wanted, device, BufferRole::activations);
+                                 : builder_.allocate(wanted, device, BufferRole::activations);
   builder_.read_input(graph_.values[value].name, landing);
   if (!lands_early) return landing;
   Fragment working = builder_.allocate(wanted, device, BufferRole::activations);

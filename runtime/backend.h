@@ -23,6 +23,7 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   // The device's memory is the host's: host code may touch it, and there is no host tier to spill to.
   bool shares_host_memory = false;
+  bool is_only_described = false;
   std::vector<Precision> precisions;
   // The process that drives the device, and the machine that it is in.
   int rank = 0;
@@ -97,7 +98,7 @@ class Stream {
   virtual void record(Event& event) = 0;
   // Waits for the event's latest record at the time of this call, on any device. With no record it does nothing.
   virtual void wait(const Event& event) = 0;
-  // Each side is memory of a device, or of kHost if it came from allocate_host().
+  // Each side is memory of a device, counted among this process's own, or of kHost if it came from allocate_host().
   virtual void copy(void* target, int target_device, const void* source, int source_device, int64_t bytes) = 0;
   // Runs host code in the stream's order. It must not call the back end; what it throws comes out of synchronize().
   virtual void call(std::function<void()> function) = 0;
@@ -150,7 +151,9 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual const std::vector<DeviceInfo>& devices() const = 0;
+  const std::vector<DeviceInfo>& devices() const { return infos_; }
+  // Replaces the rate in a device's description with a measured one.
+  void set_flops_per_second(int device, double rate) { infos_.at(device).flops_per_second = rate; }
   virtual const BackendOptions& options() const = 0;
   // Which of the devices' ranks this process is.
   virtual int rank() const { return 0; }
@@ -174,6 +177,9 @@ class Backend {
   // call proceed together. broadcast() blocks, and replaces host bytes with those of the given rank.
   virtual void exchange(const std::vector<Transfer>& transfers);
   virtual void broadcast(void* /*data*/, int64_t /*bytes*/, int /*from_rank*/) {}
+
+ protected:
+  std::vector<DeviceInfo> infos_;
 };
 
 }  // namespace ortrain

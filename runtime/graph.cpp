@@ -26,15 +26,6 @@ std::string typed_label(const Graph& graph, ValueId id) {
   return text("{}: {} {}", label(graph, id), name_of(graph.dtype(id)), to_string(graph.shape(id)));
 }
 
-std::string dot_string(const std::string& words) {
-  std::string result = "\"";
-  for (char letter : words) {
-    if (letter == '"' || letter == '\\' || letter == '\n') result += '\\';
-    result += letter == '\n' ? 'n' : letter;
-  }
-  return result + '"';
-}
-
 }  // namespace
 
 ValueId Graph::add_input(std::string name, TensorType type, int batch_axis, int row_axis) {
@@ -114,6 +105,15 @@ std::string to_string(const Graph& graph) {
     result += text("{} := {}\n", label(graph, assignment.variable), label(graph, assignment.value));
   }
   return result;
+}
+
+std::string dot_string(const std::string& words) {
+  std::string result = "\"";
+  for (char letter : words) {
+    if (letter == '"' || letter == '\\' || letter == '\n') result += '\\';
+    result += letter == '\n' ? 'n' : letter;
+  }
+  return result + '"';
 }
 
 std::string to_dot(const Graph& graph) {

@@ -102,5 +102,7 @@ void remove_dead_nodes(Graph& graph);
 
 std::string to_string(const Graph& graph);
 std::string to_dot(const Graph& graph);
+// In quotes, with whatever Graphviz would take for syntax escaped.
+std::string dot_string(const std::string& words);
 
 }  // namespace ortrain

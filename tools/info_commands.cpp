@@ -15,6 +15,7 @@ class InspectCommand final : public Command {
             R"(  ortrain inspect unet.onnx
   ortrain inspect unet.onnx --size 512x512 --freeze 'encoder.*'
   ortrain inspect unet.onnx --dot training | dot -Tsvg > step.svg
+  ortrain inspect unet.onnx --dot program --devices cpu:0,cpu:1 --strategy spatial
 )"};
   }
 
@@ -22,14 +23,17 @@ class InspectCommand final : public Command {
     options.size("size", "Give shapes and arithmetic for images of this size", step_.size);
     options.value("batch", "N", "And for this many samples", step_.batch);
     options.value("dot", "STAGE",
-                  "Print the graph for Graphviz: forward (as imported) or training (with loss, gradients and updates)",
+                  "Print the graph for Graphviz: imported, training (with loss, gradients and updates), fused, "
+                  "final (with recomputation and narrow types) or program (on the devices' streams)",
                   stage_);
+    options.value("mode", "MODE", "What the last three of those stages are for: train, infer or optimize", mode_);
     engine_.declare_model(options);
     engine_.declare_repairs(options);
+    engine_.declare_execution(options);
   }
 
   void run(const Invocation& call) override {
-    if (!stage_.empty()) return call.console.say(to_dot(graph_at_stage(call.console)));
+    if (!stage_.empty()) return call.console.say(drawing(call.console));
     if (step_.batch < 1) fail("--batch must be at least 1.");
     const Summary summary = summarize(Model(engine_.model, engine_.load), step_.batch, step_.size);
     if (call.console.wants_json()) return call.console.print_json(to_json(summary));
@@ -37,17 +41,16 @@ class InspectCommand final : public Command {
   }
 
  private:
-  Graph graph_at_stage(Console& console) {
+  std::string drawing(Console& console) {
     if (console.wants_json()) throw UsageError("give --dot or --json, not both.");
-    if (stage_ != "forward" && stage_ != "training") fail("--dot takes forward or training, not '{}'.", stage_);
-    step_.work = stage_ == "forward" ? Work::infer : Work::train;
-    engine_.execution.devices = {"cpu:0"};
-    return profiled_graph(*engine_.open(console), step_);
+    step_.work = parse_work(mode_);
+    return draw_stage(*engine_.open(console), step_, stage_);
   }
 
   EngineArguments engine_;
   ProfileOptions step_;
   std::string stage_;
+  std::string mode_ = "train";
 };
 
 class DevicesCommand final : public Command {

@@ -50,7 +50,7 @@ class StreamTrainer {
   }
 
  private:
-  bool is_over() { return step_ == options_.steps || engine_.observer().wants_stop(); }
+  bool is_over() { return step_ == options_.steps || engine_.agrees_to_stop(); }
 
   EpochRecord pass_over(const BatchStream& stream, int64_t number) {
     EpochRecord epoch{.epoch = number};

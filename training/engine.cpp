@@ -4,6 +4,7 @@
 
 #include "executor/agreement.h"
 #include "executor/analysis.h"
+#include "executor/speeds.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -28,7 +29,9 @@ Engine::Engine(const std::filesystem::path& model, const LoadOptions& load, Exec
       metadata_(model_.metadata()),
       execution_(std::move(execution)),
       observer_(&observer),
-      backend_(open_backend(execution_, observer)) {}
+      backend_(open_backend(execution_, observer)) {
+  for (const std::string& note : measure_unequal_devices(*backend_)) this->observer().note(note);
+}
 
 Session& Engine::session() {
   if (!session_) {
@@ -38,6 +41,8 @@ Session& Engine::session() {
   }
   return *session_;
 }
+
+bool Engine::agrees_to_stop() { return leaders_choice(*backend_, observer().wants_stop()); }
 
 Step Engine::compile(const Graph& graph, bool quiet) {
   Step step{.plan = make_plan(graph, *backend_, execution_.plan)};

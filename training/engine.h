@@ -49,6 +49,9 @@ class Engine {
   // Deaf in a process that does not lead.
   Observer& observer() { return leads() ? *observer_ : deaf_; }
 
+  // Whether the leader's observer wants to stop. All processes ask together, and so stop at the same step.
+  bool agrees_to_stop();
+
   // Throws an Error if the graph does not fit. Unless `quiet`, the observer hears those of the planner's notes that are
   // new.
   Step compile(const Graph& graph, bool quiet = false);

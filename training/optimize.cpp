@@ -200,7 +200,7 @@ OptimizeResult optimize(Engine& engine, const OptimizeOptions& options) {
   std::vector<double> seconds;
   LossAndGradient here;
   Plateau plateau;
-  while (result.steps < options.steps && !engine.observer().wants_stop()) {
+  while (result.steps < options.steps && !engine.agrees_to_stop()) {
     const auto began = std::chrono::steady_clock::now();
     if (result.steps == 0 || !uses_lbfgs) here = problem.at(point);
     result.loss = here.loss;

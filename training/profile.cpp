@@ -6,7 +6,9 @@
 #include <chrono>
 #include <fstream>
 
+#include "executor/budget.h"
 #include "executor/cost_model.h"
+#include "executor/fuse.h"
 #include "runtime/error.h"
 #include "runtime/random.h"
 #include "training/train.h"
@@ -135,6 +137,20 @@ Graph profiled_graph(Engine& engine, const ProfileOptions& options) {
   if (options.optimizer.kind == OptimizerKind::lbfgs) fail("lbfgs is for `ortrain optimize`.");
   return training_graph(engine.model(), shape, options.objective, options.mode, options.optimizer,
                         engine.backend().options().precision == Precision::fp16);
+}
+
+std::string draw_stage(Engine& engine, ProfileOptions options, const std::string& stage) {
+  constexpr std::array kStages{"imported", "training", "fused", "final", "program"};
+  if (std::ranges::count(kStages, stage) == 0) {
+    fail("--dot takes imported, training, fused, final or program, not '{}'.", stage);
+  }
+  if (stage == "imported") options.work = Work::infer;
+  if (stage == "training") options.work = Work::train;
+  const Graph graph = profiled_graph(engine, options);
+  if (stage == "fused") return to_dot(fuse(graph));
+  if (stage == "final") return to_dot(finish_graph(fuse_for_planning(graph), {}, engine.backend().options().precision));
+  if (stage == "program") return to_dot(*make_plan(graph, engine.backend(), engine.execution().plan).program);
+  return to_dot(graph);
 }
 
 Profile profile(Engine& engine, const ProfileOptions& options) {

@@ -39,6 +39,8 @@ struct Profile {
 
 // The graph that the work would run on images of that size.
 Graph profiled_graph(Engine& engine, const ProfileOptions& options);
+// That graph for Graphviz, after a stage of compilation: imported, training, fused, final or program.
+std::string draw_stage(Engine& engine, ProfileOptions options, const std::string& stage);
 Profile profile(Engine& engine, const ProfileOptions& options);
 
 }  // namespace ortrain

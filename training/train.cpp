@@ -104,7 +104,7 @@ class Trainer {
       if (step == total_steps_ && plan_.devices.size() > 1) engine_.session().time_next_run();
       enqueue_step(step, loader);
       if (step == total_steps_) break;
-      const bool stops = leaders_choice(engine_.backend(), observer_.wants_stop());
+      const bool stops = engine_.agrees_to_stop();
       const bool saves = leaders_choice(engine_.backend(), checkpoint_is_due(step));
       const bool watches_loss = ends_epoch(step) && options_.schedule.kind == ScheduleKind::plateau;
       if (stops || saves || watches_loss || validates_after(step)) retire_all_but(0);

@@ -48,20 +48,19 @@ class ClusterBackend final : public Backend {
       DeviceInfo kind = own_->devices()[0];
       kind.rank = rank;
       kind.machine = neighbours.machine_of_rank[rank];
-      first_of_rank_.push_back(static_cast<int>(devices_.size()));
-      append_parsed(all[rank], kind, devices_);
-      is_even_ = is_even_ && devices_.size() == (rank + 1) * own_->devices().size();
+      first_of_rank_.push_back(static_cast<int>(infos_.size()));
+      append_parsed(all[rank], kind, infos_);
+      is_even_ = is_even_ && infos_.size() == (rank + 1) * own_->devices().size();
     }
     if (!is_cpu) {
       gpus_ = &dynamic_cast<GpuBackend&>(*own_);
-      gpus_->join({first_of_rank_[network_->rank()], static_cast<int>(devices_.size()),
+      gpus_->join({first_of_rank_[network_->rank()], static_cast<int>(infos_.size()),
                    [this](void* data, int64_t bytes) { broadcast(data, bytes, 0); }});
     } else if (is_even_) {
       network_->open_channels(static_cast<int>(own_->devices().size()));
     }
   }
 
-  const std::vector<DeviceInfo>& devices() const override { return devices_; }
   const BackendOptions& options() const override { return own_->options(); }
   int rank() const override { return network_->rank(); }
 
@@ -75,8 +74,8 @@ class ClusterBackend final : public Backend {
   std::unique_ptr<Event> make_event(int device, bool timed) override { return own_->make_event(local(device), timed); }
 
   bool can_all_reduce(const std::vector<int>& devices) const override {
-    if (devices.size() == devices_.size()) return gpus_ != nullptr || is_even_;
-    return gpus_ == nullptr && devices_[devices.front()].rank == devices_[devices.back()].rank;
+    if (devices.size() == infos_.size()) return gpus_ != nullptr || is_even_;
+    return gpus_ == nullptr && infos_[devices.front()].rank == infos_[devices.back()].rank;
   }
 
   void all_reduce(const std::vector<CollectiveTensor>& tensors, const std::vector<CollectiveMember>& members) override {
@@ -99,7 +98,7 @@ class ClusterBackend final : public Backend {
   void broadcast(void* data, int64_t bytes, int from_rank) override { network_->broadcast(data, bytes, from_rank); }
 
  private:
-  int local(int device) const { return device - first_of_rank_[devices_[device].rank]; }
+  int local(int device) const { return device - first_of_rank_[infos_[device].rank]; }
 
   void exchange_between_gpus(const std::vector<Transfer>& transfers) {
     std::vector<GpuTransfer> ends;
@@ -115,7 +114,7 @@ class ClusterBackend final : public Backend {
     std::map<Stream*, std::vector<Network::Parcel>> by_stream;
     for (const auto& [device, peer, sends, stream, data, bytes] : transfers) {
       const int tag = local(sends ? device : peer) * kTagsPerSender + local(sends ? peer : device);
-      by_stream[stream].push_back({devices_[peer].rank, tag, sends, data, bytes});
+      by_stream[stream].push_back({infos_[peer].rank, tag, sends, data, bytes});
     }
     for (auto& [stream, parcels] : by_stream) {
       stream->call([this, parcels = std::move(parcels)] { network_->exchange(parcels); });
@@ -125,7 +124,6 @@ class ClusterBackend final : public Backend {
   std::unique_ptr<Network> network_;
   std::unique_ptr<Backend> own_;
   GpuBackend* gpus_ = nullptr;
-  std::vector<DeviceInfo> devices_;
   std::vector<int> first_of_rank_;
   bool is_even_ = true;  // Every process has as many devices as this one.
 };

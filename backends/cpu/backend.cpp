@@ -44,10 +44,9 @@ class CpuBackend final : public Backend {
     // Equal shares, since the devices get equal work and wait for each other.
     device_ = {std::max(1, (options.threads > 0 ? options.threads : machine.cores) / count),
                options.direct_convolutions};
-    for (const std::string& name : names) devices_.push_back(describe(name, machine, device_.threads, count));
+    for (const std::string& name : names) infos_.push_back(describe(name, machine, device_.threads, count));
   }
 
-  const std::vector<DeviceInfo>& devices() const override { return devices_; }
   const BackendOptions& options() const override { return options_; }
 
   KernelPtr make_kernel(int /*device*/, const KernelRequest& request) override {
@@ -71,7 +70,6 @@ class CpuBackend final : public Backend {
  private:
   BackendOptions options_;
   Device device_;
-  std::vector<DeviceInfo> devices_;
   std::shared_ptr<PendingFailure> failure_ = std::make_shared<PendingFailure>();
 };
 

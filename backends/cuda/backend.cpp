@@ -38,7 +38,6 @@ class CudaBackend final : public GpuBackend {
     for (size_t device = 0; device < infos_.size(); ++device) infos_[device].memory_bytes = free_share(device);
   }
 
-  const std::vector<DeviceInfo>& devices() const override { return infos_; }
   const BackendOptions& options() const override { return options_; }
 
   std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
@@ -97,7 +96,6 @@ class CudaBackend final : public GpuBackend {
 
   BackendOptions options_;
   std::shared_ptr<Devices> devices_;
-  std::vector<DeviceInfo> infos_;
   bool peers_are_sound_ = true;
   std::map<std::string, EngineChooser> engines_;  // By the GPU's name.
   std::optional<Collectives> collectives_;

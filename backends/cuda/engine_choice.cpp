@@ -3,11 +3,33 @@
 #include <cudnn_graph.h>
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
+#include <sstream>
 
-#include "backends/cuda/ranking_cache.h"
+#include "runtime/user_cache.h"
 
 namespace ortrain::cuda {
+namespace {
+
+constexpr const char* kCacheKind = "cudnn-engines-v1";
+
+// A permutation of 0 to count - 1, or nothing if none is stored.
+std::vector<int> cached_ranking(const std::string& key, size_t count) {
+  std::istringstream stored(read_from_cache(kCacheKind, key));
+  std::vector<int> order{std::istream_iterator<int>(stored), std::istream_iterator<int>()};
+  std::vector<int> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return std::ranges::is_permutation(order, all) ? order : std::vector<int>{};
+}
+
+void cache_ranking(const std::string& key, const std::vector<int>& order) {
+  std::string content;
+  for (const int i : order) content += text("{} ", i);
+  write_to_cache(kCacheKind, key, content);
+}
+
+}  // namespace
 
 EngineChooser::EngineChooser(std::shared_ptr<Devices> devices, int device, const BackendOptions& options)
     : devices_(std::move(devices)), device_(device), gpu_(devices_->gpus.at(device)), options_(options) {

@@ -150,6 +150,7 @@ DeviceInfo Gpu::info(Precision precision) const {
       .name = name,
       .model = model,
       .memory_bytes = memory_bytes,
+      .is_only_described = is_described(),
       .precisions = precisions(),
       .flops_per_second = kArithmeticShare * flops_per_clock(capability, precision) * multiprocessors * clock_khz * 1e3,
       .memory_bytes_per_second = kTransferShare * 2 * memory_clock_khz * 1e3 * memory_bus_bits / 8,

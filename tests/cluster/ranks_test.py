@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -74,6 +75,27 @@ class Ranks(unittest.TestCase):
         ]:
             with self.subTest(strategy):
                 got = self.loss(*MPIRUN, *launch, *self.train(strategy, 3, "--strategy", strategy, *options))
+                self.assertAlmostEqual(got, expected, delta=2e-4)
+
+    @unittest.skipUnless("STAND_IN" in os.environ, "needs the CUDA toolkit")
+    def test_ranks_of_stand_in_gpus_give_the_answer_of_one_device(self):
+        # The command takes its plug-ins from ../lib.
+        command, libraries = self.folder / "bin/ortrain", self.folder / "lib"
+        command.parent.mkdir()
+        libraries.mkdir()
+        shutil.copy(ORTRAIN, command)
+        shutil.copy(os.environ["STAND_IN"], libraries)
+        shutil.copy(os.environ["MPI_PLUGIN"], libraries)
+        expected = self.loss(*self.train("cpu", 3))
+        for strategy, ranks, devices in [
+            ("data", 3, "cuda:0"),
+            ("spatial", 2, "cuda:0,cuda:1"),
+            ("layers", 2, "cuda:0"),
+            ("grid", 2, "cuda:1,cuda:2"),
+        ]:
+            with self.subTest(strategy):
+                options = ["--strategy", strategy, "--devices", devices, "--precision", "fp32"]
+                got = self.loss(*MPIRUN, "-n", ranks, command, *self.train(f"gpu-{strategy}", 3, *options)[1:])
                 self.assertAlmostEqual(got, expected, delta=2e-4)
 
     def test_ranks_that_disagree_say_how(self):

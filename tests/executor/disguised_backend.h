@@ -13,16 +13,18 @@ struct Disguise {
   bool delays = false;
   bool has_all_reduce = true;
   bool shares_host_memory = true;
+  // The last device is of another model, on which every kernel takes this much longer.
+  std::chrono::milliseconds last_device_lag{0};
 };
 
 class DisguisedBackend final : public Backend {
  public:
-  DisguisedBackend(std::unique_ptr<Backend> real, Disguise disguise)
-      : real_(std::move(real)), disguise_(disguise), devices_(real_->devices()) {
-    for (DeviceInfo& device : devices_) device.shares_host_memory = disguise.shares_host_memory;
+  DisguisedBackend(std::unique_ptr<Backend> real, Disguise disguise) : real_(std::move(real)), disguise_(disguise) {
+    infos_ = real_->devices();
+    for (DeviceInfo& device : infos_) device.shares_host_memory = disguise.shares_host_memory;
+    if (disguise.last_device_lag.count() > 0) infos_.back().model = "a slow model";
   }
 
-  const std::vector<DeviceInfo>& devices() const override { return devices_; }
   const BackendOptions& options() const override { return real_->options(); }
   std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
     return std::make_shared<SlowKernel>(real_->make_kernel(device, request));
@@ -30,7 +32,8 @@ class DisguisedBackend final : public Backend {
   Memory allocate(int device, int64_t bytes) override { return real_->allocate(device, bytes); }
   Memory allocate_host(int64_t bytes) override { return real_->allocate_host(bytes); }
   std::unique_ptr<Stream> make_stream(int device) override {
-    return std::make_unique<SlowStream>(*this, real_->make_stream(device));
+    const bool is_last = device + 1 == std::ssize(infos_);
+    return std::make_unique<SlowStream>(*this, real_->make_stream(device), disguise_.last_device_lag * int{is_last});
   }
   std::unique_ptr<Event> make_event(int device, bool timed) override { return real_->make_event(device, timed); }
   bool can_all_reduce(const std::vector<int>& /*devices*/) const override { return disguise_.has_all_reduce; }
@@ -43,13 +46,15 @@ class DisguisedBackend final : public Backend {
  private:
   class SlowStream final : public Stream {
    public:
-    SlowStream(DisguisedBackend& backend, std::unique_ptr<Stream> real) : backend_(backend), real_(std::move(real)) {}
+    SlowStream(DisguisedBackend& backend, std::unique_ptr<Stream> real, std::chrono::milliseconds lag)
+        : backend_(backend), real_(std::move(real)), lag_(lag) {}
 
     Stream& delayed() {
       const float draw = uniform(1, ++backend_.draws_);
       if (backend_.disguise_.delays && draw < 0.2F) {
         real_->call([draw] { std::this_thread::sleep_for(std::chrono::duration<float>(draw / 100)); });
       }
+      if (lag_.count() > 0) real_->call([lag = lag_] { std::this_thread::sleep_for(lag); });
       return *real_;
     }
     void record(Event& event) override { real_->record(event); }
@@ -63,6 +68,7 @@ class DisguisedBackend final : public Backend {
    private:
     DisguisedBackend& backend_;
     std::unique_ptr<Stream> real_;
+    std::chrono::milliseconds lag_;
   };
 
   class SlowKernel final : public Kernel {
@@ -82,7 +88,6 @@ class DisguisedBackend final : public Backend {
 
   std::unique_ptr<Backend> real_;
   Disguise disguise_;
-  std::vector<DeviceInfo> devices_;
   uint64_t draws_ = 0;
 };
 

@@ -2,10 +2,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 
 #include "executor/program.h"
+#include "executor/speeds.h"
 #include "runtime/units.h"
+#include "tests/executor/disguised_backend.h"
 #include "tests/executor/steps.h"
 #include "tests/support/support.h"
 
@@ -96,6 +99,22 @@ TEST(Plan, ADeviceWithLessMemoryGetsASmallerShare) {
   EXPECT_TRUE(plan.fits);
   EXPECT_GT(plan.devices[0].flops, 2 * plan.devices[1].flops);
   EXPECT_GT(plan.devices[1].flops, 0);
+}
+
+TEST(Plan, ADeviceThatIsTimedSlowerGetsASmallerShareEveryTime) {
+  const ScratchFolder cache;
+  setenv("ORTRAIN_CACHE", cache.path().c_str(), 1);
+  const auto planned_with = [](int lag_ms) {
+    DisguisedBackend backend(cpu_devices(2), {.last_device_lag = std::chrono::milliseconds(lag_ms)});
+    EXPECT_EQ(measure_unequal_devices(backend).size(), 2);
+
+    return make_plan(unet_step(kLarge).graph, backend, {.strategy = Strategy::spatial}).devices;
+  };
+  const std::vector<DevicePlan> first = planned_with(150);
+  EXPECT_GT(first[0].flops, first[1].flops);
+  EXPECT_EQ(planned_with(1)[1].flops, first[1].flops);
+  EXPECT_TRUE(measure_unequal_devices(*cpu_devices(2)).empty());
+  unsetenv("ORTRAIN_CACHE");
 }
 
 TEST(Plan, AGroupStaysTogether) {

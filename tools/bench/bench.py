@@ -82,10 +82,16 @@ class Race:
 
     def contestants(self) -> dict[str, Command]:
         ours = [self.options.ortrain, "profile", self.file, *self.sizes()]
-        ours += ["--mode", self.mode, "--run", "--json", *self.timing()]
-        commands = {"ortrain": [*ours, "--devices", "cpu:0"]}
-        if self.options.threads % 2 == 0:
-            commands["ortrain, two devices"] = [*ours, "--devices", "cpu:0,cpu:1"]
+        ours += ["--mode", self.mode, "--run", "--json", "--steps", self.options.steps]
+        threads = self.options.threads
+        commands = {"ortrain": [*ours, "--threads", threads, "--devices", "cpu:0"]}
+        splits = {"rows": "spatial"} | ({"samples": "data"} if self.row.shape[0] > 1 else {})
+        launcher = [self.options.mpirun, "-n", 2, "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+        for by, strategy in splits.items() if threads % 2 == 0 and not self.options.one_device else ():
+            split = [*ours, "--strategy", strategy]
+            commands[f"two devices by {by}"] = [*split, "--threads", threads, "--devices", "cpu:0,cpu:1"]
+            if self.mode == "train":
+                commands[f"two ranks by {by}"] = [*launcher, *split, "--threads", threads // 2, "--devices", "cpu:0"]
         peers = [name for name in self.options.peers if self.mode == "infer" or name in TORCH_PEERS]
         return commands | {name: self.peer(name) for name in peers}
 
@@ -118,10 +124,13 @@ class Race:
 
 
 def print_results(results: dict[str, dict[str, Any]]) -> None:
-    print(f"  {'':<22}{'seconds':>9}{'ratio':>8}{'peak MiB':>10}")
+    print(f"  {'':<22}{'seconds':>9}{'ratio':>8}{'peak MiB':>10}{'predicted':>11}")
     for name, result in results.items():
         ratio = result["step_seconds"] / results["ortrain"]["step_seconds"]
-        print(f"  {name:<22}{result['step_seconds']:>9.3f}{ratio:>8.2f}{result['peak_bytes'] / 2**20:>10.0f}")
+        predicted = f"{result['predicted_seconds']:>11.3f}" if "predicted_seconds" in result else ""
+        print(
+            f"  {name:<22}{result['step_seconds']:>9.3f}{ratio:>8.2f}{result['peak_bytes'] / 2**20:>10.0f}{predicted}"
+        )
 
 
 def parse_options() -> argparse.Namespace:
@@ -133,12 +142,14 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     rows, modes, peers = [row.name for row in ROWS], ["train", "infer"], TORCH_PEERS + ONNX_PEERS
     for name, choices in (("rows", rows), ("modes", modes), ("peers", peers)):
-        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices, help="default: all")
+        parser.add_argument(f"--{name}", nargs="*", choices=choices, default=choices, help="default: all")
     parser.add_argument("--steps", type=count, default=5, help="timed steps of a run, after one to warm up")
     parser.add_argument("--rounds", type=count, default=1, help="runs of each contestant")
     parser.add_argument("--threads", type=count, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--all-layers", action="store_true", help=f"not only the {LAYERS_SHOWN} slowest")
+    parser.add_argument("--one-device", action="store_true", help="leave out two logical devices and two ranks")
     parser.add_argument("--ortrain", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--mpirun", required=True, help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
