@@ -198,7 +198,12 @@ std::vector<Gpu> find_gpus(const std::vector<std::string>& names) {
          *std::ranges::find_if(names, is_real), *std::ranges::find_if_not(names, is_real));
   }
   if (!real) require_libraries();
-  const std::vector<Gpu> known = real ? present_gpus() : described_gpus();
+  std::vector<Gpu> known;
+  try {
+    known = real ? present_gpus() : described_gpus();
+  } catch (const Error& error) {
+    fail("cannot use {}. {}", names.front(), error.what());
+  }
   std::vector<Gpu> gpus;
   for (const std::string& name : names) {
     const auto found = std::ranges::find(known, name, &Gpu::name);

@@ -10,22 +10,25 @@
 #include "runtime/units.h"
 #include "tests/cuda/any_gpu/steps.h"
 #include "tests/cuda/gpus.h"
+#include "tests/executor/steps.h"
 #include "tests/support/support.h"
 
 namespace ortrain::testing {
 namespace {
 
-// Relative, on the loss and on the change of all weights. Rounding tips ReLUs and maxima, which the second mostly is.
+// Relative, on the loss and on the change of all weights. Rounding tips a share of the ReLUs and maxima that is about
+// its own size, which moves the gradient by the square root of that. Smooth networks are held tighter.
 struct Tolerance {
   double loss;
   double change;
+  double smooth_change;
 };
 
 Tolerance tolerance(Precision precision) {
-  const std::map<Precision, Tolerance> all{{Precision::fp32, {1e-5, 5e-3}},
-                                           {Precision::tf32, {1e-3, 5e-2}},
-                                           {Precision::bf16, {5e-3, 1.5e-1}},
-                                           {Precision::fp16, {1e-3, 5e-2}}};
+  const std::map<Precision, Tolerance> all{{Precision::fp32, {1e-5, 5e-3, 2e-4}},
+                                           {Precision::tf32, {1e-3, 0.15, 5e-3}},
+                                           {Precision::bf16, {5e-3, 0.3, 3e-2}},
+                                           {Precision::fp16, {1e-3, 0.15, 5e-3}}};
   return all.at(precision);
 }
 
@@ -49,6 +52,15 @@ std::vector<std::string> three_devices() {
   return {gpus[0], gpus[1 % gpus.size()], gpus[2 % gpus.size()]};
 }
 
+// All together, since a gradient that cancels to nearly nothing keeps little of a narrow type's accuracy.
+Tensor changes_in(const NamedTensors& outcome) {
+  std::vector<float> changes;
+  for (const auto& [name, tensor] : outcome) {
+    for (int64_t i = 0; i < tensor.size() && name != "loss"; ++i) changes.push_back(static_cast<float>(tensor.at(i)));
+  }
+  return {{std::ssize(changes)}, changes};
+}
+
 UNetStep small_step() { return {{.depth = 2, .filters = 8}, 4, {28, 16}}; }
 
 using Steps = InEachPrecision;
@@ -62,6 +74,17 @@ TEST_P(Steps, BySamples) {
 
 TEST_P(Steps, ByRows) {
   expect_matches_cpu(small_step(), *open_gpus(three_devices(), GetParam()), {.strategy = Strategy::spatial});
+}
+
+TEST_P(Steps, OfRandomSmoothNetworks) {
+  const auto gpus = open_gpus(three_devices(), GetParam());
+  for (uint64_t seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(seed);
+    const Step step = random_step(seed);
+    const Plan plan = make_plan(step.graph, *gpus, {.strategy = seed % 2 == 0 ? Strategy::spatial : Strategy::data});
+    const double error = relative_error(changes_in(outcome(step, *gpus, plan)), changes_in(plain_outcome(step)));
+    EXPECT_LE(error, tolerance(GetParam()).smooth_change);
+  }
 }
 
 using StepsOfAllKinds = InEachPrecision;
