@@ -1,5 +1,9 @@
 #include "executor/arenas.h"
 
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -53,7 +57,10 @@ void Arenas::evict_variables(const Program& next) {
     }
   }
   for (const auto& [name, slot] : resident_) {
-    if (!staying.contains(name)) waiting_[name] = variable(name);
+    if (staying.contains(name)) continue;
+    waiting_[name] = variable(name);
+    for (const auto& [device, offset] : places(*program_, *slot))
+      release_pages(device, {offset, offset + slot->type.bytes()});
   }
   resident_ = std::move(staying);
 }
@@ -93,12 +100,30 @@ void Arenas::load(std::shared_ptr<const Program> program) {
   evict_variables(*program);
   program_ = std::move(program);
   grow(*program_);
+  for (DeviceMemory& device : devices_) device.persistent_bytes = 0;
+  for (const Buffer& buffer : program_->buffers) {
+    if (!buffer.persistent || buffer.tier != Tier::device) continue;
+    int64_t& end = devices_[buffer.device].persistent_bytes;
+    end = std::max(end, buffer.offset + buffer.bytes);
+  }
+  const size_t were_waiting = waiting_.size();
   for (const VariableSlot& slot : program_->variables) {
     if (!resident_.try_emplace(slot.name, &slot).second) continue;
     auto entry = waiting_.extract(slot.name);
     set_variable(slot.name, entry ? std::move(entry.mapped()) : Tensor(slot.type.shape, slot.type.dtype));
   }
   for (const ConstantSlot& constant : program_->constants) upload(constant.buffer, *constant.tensor);
+  // The allocator would otherwise keep the pages that the variables have just left.
+  if (waiting_.size() < were_waiting) malloc_trim(0);
+}
+
+void Arenas::release_pages(int device, Range bytes) {
+  if (!is_own(device) || !backend_.devices()[device].shares_host_memory) return;
+  std::byte* arena = devices_[device].own.memory.get();
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const auto start = reinterpret_cast<int64_t>(arena);
+  const int64_t first = round_up(start + bytes.begin, page) - start;
+  if (const int64_t pages = (bytes.end - first) / page; pages > 0) madvise(arena + first, pages * page, MADV_DONTNEED);
 }
 
 void Arenas::upload(int buffer, const Tensor& tensor) {
@@ -141,6 +166,10 @@ std::vector<std::string> Arenas::variable_names() const {
 Tensor Arenas::variable(const std::string& name) {
   if (const auto found = waiting_.find(name); found != waiting_.end()) return found->second;
   if (!resident_.contains(name)) fail("there is no variable named '{}'", name);
+  // Between runs only the persistent buffers matter.
+  for (int device = 0; device < std::ssize(devices_); ++device) {
+    release_pages(device, {devices_[device].persistent_bytes, devices_[device].own.bytes});
+  }
   const VariableSlot& slot = *resident_[name];
   Tensor tensor(slot.type.shape, slot.type.dtype);
   const auto device_of = [&](int buffer) { return program_->buffers[buffer].device; };

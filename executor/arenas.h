@@ -38,11 +38,14 @@ class Arenas {
     Block own;
     Block host;
     std::unique_ptr<SpillFile> disk;
+    int64_t persistent_bytes = 0;  // They come first in the arena.
   };
 
   bool must_grow(const Program& program) const;
   void evict_variables(const Program& next);
   void grow(const Program& program);
+  // Gives a CPU device's pages back to the system, so that copying variables out does not raise the process's peak.
+  void release_pages(int device, Range bytes);
   void upload(int buffer, const Tensor& tensor);
   void download(int buffer, Tensor& tensor);
 

@@ -44,8 +44,10 @@ Session& Engine::session() {
 
 bool Engine::agrees_to_stop() { return leaders_choice(*backend_, observer().wants_stop()); }
 
-Step Engine::compile(const Graph& graph, bool quiet) {
-  Step step{.plan = make_plan(graph, *backend_, execution_.plan)};
+Step Engine::compile(const Graph& graph, bool quiet, const std::vector<int64_t>& memory) {
+  PlanOptions options = execution_.plan;
+  if (!memory.empty()) options.memory = memory;
+  Step step{.plan = make_plan(graph, *backend_, options)};
   require_fit(step.plan);
   std::vector<std::string> notes =
       execution_.log_placement ? placement_log(*step.plan.program) : std::vector<std::string>();

@@ -53,8 +53,8 @@ class Engine {
   bool agrees_to_stop();
 
   // Throws an Error if the graph does not fit. Unless `quiet`, the observer hears those of the planner's notes that are
-  // new.
-  Step compile(const Graph& graph, bool quiet = false);
+  // new. `memory`, if given, takes the place of the user's budgets.
+  Step compile(const Graph& graph, bool quiet = false, const std::vector<int64_t>& memory = {});
   int64_t start(const Step& step, RunInputs inputs, OutputSink write);
   PendingRun start(const Step& step, RunInputs inputs);
   NamedTensors finish(const PendingRun& run);
@@ -81,15 +81,16 @@ class Engine {
 template <typename Key>
 class StepCache {
  public:
-  StepCache(Engine& engine, std::function<Graph(const Key&)> build, bool quiet = false)
-      : engine_(engine), build_(std::move(build)), quiet_(quiet) {}
+  StepCache(Engine& engine, std::function<Graph(const Key&)> build, bool quiet = false,
+            std::vector<int64_t> memory = {})
+      : engine_(engine), build_(std::move(build)), quiet_(quiet), memory_(std::move(memory)) {}
 
   Step get(const Key& key) {
     const auto found = std::ranges::find(steps_, key, &Entry::first);
     if (found != steps_.end()) {
       steps_.splice(steps_.begin(), steps_, found);
     } else {
-      steps_.emplace_front(key, engine_.compile(build_(key), quiet_ || !steps_.empty()));
+      steps_.emplace_front(key, engine_.compile(build_(key), quiet_ || !steps_.empty(), memory_));
       if (steps_.size() > kKept) steps_.pop_back();
     }
     return steps_.front().second;
@@ -102,6 +103,7 @@ class StepCache {
   Engine& engine_;
   std::function<Graph(const Key&)> build_;
   bool quiet_;
+  std::vector<int64_t> memory_;
   std::list<Entry> steps_;
 };
 

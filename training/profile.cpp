@@ -1,6 +1,6 @@
 #include "training/profile.h"
 
-#include <sys/resource.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -11,6 +11,7 @@
 #include "executor/fuse.h"
 #include "runtime/error.h"
 #include "runtime/random.h"
+#include "runtime/units.h"
 #include "training/train.h"
 
 namespace ortrain {
@@ -45,15 +46,32 @@ int64_t resident_bytes() {
   return resident * sysconf(_SC_PAGESIZE);
 }
 
-// What this process holds after loading and planning, and what a run adds to that.
-int64_t predict_host_bytes(const Plan& plan, Backend& backend) {
-  int64_t bytes = resident_bytes();
+int64_t peak_resident_bytes() {
+  // getrusage() would also count what the parent held when it started this process.
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * kKiB;
+}
+
+// What this process holds after loading and planning, less the weights, which move to the devices, and what a run adds.
+int64_t predict_host_bytes(const Plan& plan, Engine& engine) {
+  constexpr int64_t kCodeAndStacks = 5 * kMiB;
+  malloc_trim(0);
+  int64_t bytes = resident_bytes() + kCodeAndStacks;
+  const std::vector<std::string> weights = engine.model().variable_names();
+  for (const VariableSlot& slot : plan.program->variables) {
+    if (std::ranges::find(weights, slot.name) != weights.end()) bytes -= slot.type.bytes();
+  }
   for (size_t i = 0; i < plan.devices.size(); ++i) {
-    const DeviceInfo& device = backend.devices()[i];
-    if (device.rank != backend.rank()) continue;
+    const DeviceInfo& device = engine.backend().devices()[i];
+    if (device.rank != engine.backend().rank()) continue;
     bytes += plan.devices[i].host_bytes + (device.shares_host_memory ? plan.devices[i].planned_bytes : 0);
   }
-  return bytes;
+  return std::max(bytes, peak_resident_bytes());
 }
 
 RunInputs random_inputs(const Graph& graph) {
@@ -156,13 +174,11 @@ std::string draw_stage(Engine& engine, ProfileOptions options, const std::string
 Profile profile(Engine& engine, const ProfileOptions& options) {
   const Graph graph = profiled_graph(engine, options);
   Profile result{.plan = make_plan(graph, engine.backend(), engine.execution().plan)};
-  result.host_bytes = predict_host_bytes(result.plan, engine.backend());
+  result.host_bytes = predict_host_bytes(result.plan, engine);
   if (options.runs > 0 && result.plan.fits) {
     result.step_seconds = measure(engine, graph, result.plan, options.runs);
     result.timeline = engine.session().timeline();
-    rusage usage{};
-    getrusage(RUSAGE_SELF, &usage);
-    result.measured_host_bytes = usage.ru_maxrss * 1024;
+    result.measured_host_bytes = peak_resident_bytes();
   } else {
     result.timeline = {result.plan.program, simulate(*result.plan.program)};
   }

@@ -39,11 +39,13 @@ def race(network: torch.nn.Module, image: torch.Tensor, training: bool, job: str
 
 
 def peak_flops() -> float:
-    """That of a large matrix product, by the faster of PyTorch's two libraries."""
+    """The faster of a large matrix product and a direct convolution in oneDNN's own layout."""
     side = 2048
-    matrix, image = torch.rand(side, side), torch.rand(1, side, 32, side // 32)
-    products = [lambda: matrix @ matrix, lambda: torch.nn.functional.conv2d(image, matrix[..., None, None])]
-    return 2 * side**3 / min(median_seconds(product, 5) for product in products)
+    matrix = torch.rand(side, side)
+    image, filters = (torch.rand(shape).to_mkldnn() for shape in ((1, 128, 256, 256), (128, 128, 3, 3)))
+    product = 2 * side**3 / median_seconds(lambda: matrix @ matrix, 5)
+    convolution = 2 * 9 * 128 * image.numel() / median_seconds(lambda: torch.conv2d(image, filters, padding=1), 5)
+    return float(max(product, convolution))
 
 
 def main() -> None:

@@ -154,7 +154,7 @@ class Checker:
         yield Row(name, "ok" if speed >= SPEED_TARGETS[mode] and share <= MEMORY_TARGET else "missed", detail)
 
     def checks(self) -> Iterator[tuple[str, Iterator[Row]]]:
-        """The most telling first, in case the time runs out. Each group has a process, since a GPU's faults are sticky."""
+        """The most telling first, in case time runs out. Each has a process, since a GPU's faults are sticky."""
         sizes = REHEARSAL_SIZES if self.rehearsal else SIZES
         yield "versions", self.versions()
         for precision in ("fp32", "tf32", "bf16", "fp16"):

@@ -4,7 +4,9 @@
 
 #include "data/formats/encoders.h"
 #include "data/writer.h"
+#include "executor/analysis.h"
 #include "runtime/error.h"
+#include "runtime/units.h"
 
 namespace ortrain {
 namespace {
@@ -71,9 +73,20 @@ Preview side_by_side(const std::string& name, const Tensor& image, const Tensor&
   return preview;
 }
 
+// What a device's arena may take without raising the run's peak, while the optimiser's state waits outside it.
+std::vector<int64_t> room_beside(const Plan& training) {
+  std::vector<int64_t> room;
+  for (int device = 0; device < std::ssize(training.devices); ++device) {
+    const DevicePlan& plan = training.devices[device];
+    const int64_t state = memory_use(*training.program, device).alive[0][static_cast<int>(BufferRole::optimizer_state)];
+    room.push_back(std::max(plan.planned_bytes - state, std::min(plan.budget_bytes, 16 * kMiB)));
+  }
+  return room;
+}
+
 }  // namespace
 
-Previewer::Previewer(Engine& engine, Examples examples, const Loss& loss, Shape crop)
+Previewer::Previewer(Engine& engine, Examples examples, const Loss& loss, Shape crop, const Plan& training)
     : engine_(engine),
       examples_(std::move(examples)),
       classes_(loss.wants_classes()),
@@ -83,7 +96,7 @@ Previewer::Previewer(Engine& engine, Examples examples, const Loss& loss, Shape 
           [&engine, link = classes_ ? std::optional(loss) : std::nullopt](const InferenceShape& shape) {
             return inference_graph(engine.model(), shape, link);
           },
-          true) {}
+          true, room_beside(training)) {}
 
 std::vector<Preview> Previewer::draw() {
   const bool alone =

@@ -20,7 +20,7 @@ struct Preview {
 class Previewer {
  public:
   // Shows the middle of each sample, no larger than `crop` if that is given.
-  Previewer(Engine& engine, Examples examples, const Loss& loss, Shape crop);
+  Previewer(Engine& engine, Examples examples, const Loss& loss, Shape crop, const Plan& training);
 
   // With the engine's present weights. None if the model does not turn images into images, or runs in several
   // processes.

@@ -32,7 +32,7 @@ RunReport::RunReport(Engine& engine, const RunFolder& folder, const RunStart& st
                      const TrainOptions& options)
     : observer_(engine.observer()),
       folder_(folder),
-      previewer_(engine, shown, options.objective.loss, options.augmentation.crop),
+      previewer_(engine, shown, options.objective.loss, options.augmentation.crop, start.plan),
       view_{.title = title_of(folder.path()),
             .loss = options.objective.loss.terms.empty() ? "cross-entropy" : to_string(options.objective.loss.terms),
             .run = start,

@@ -23,7 +23,7 @@ void reduce_columns(const T* source, int64_t count, int64_t step, int64_t rows, 
   constexpr double kIdentity = kKind == Combiner::sum ? 0 : kKind == Combiner::max ? -INFINITY : INFINITY;
   std::fill_n(totals, count, kIdentity);
   for (int64_t row = 0; row < rows; ++row, source += stride) {
-    if (step == 1) {
+    if (step == 1) {  // NOLINT(bugprone-branch-clone): it does not look into OpenMP loops.
 #pragma omp simd
       for (int64_t i = 0; i < count; ++i) totals[i] = combine<kKind, double>(totals[i], source[i]);
     } else {

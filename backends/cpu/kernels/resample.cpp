@@ -48,7 +48,7 @@ void add_run(const T* source, T weight, int64_t count, bool first, T* target) {
     *target = first ? *source * weight : *target + *source * weight;
   } else if (first && weight == 1) {
     std::memcpy(target, source, count * sizeof(T));
-  } else if (first) {
+  } else if (first) {  // NOLINT(bugprone-branch-clone): it does not look into OpenMP loops.
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) target[i] = source[i] * weight;
   } else {

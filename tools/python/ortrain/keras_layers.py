@@ -40,7 +40,8 @@ def _unsupported(layer: Any, what: str = "") -> Error:
 
 def _axis(axis: int, rank: int) -> int:
     """Where an axis of Keras's lies with channels first."""
-    return [0, *range(2, rank), 1][axis]
+    order: list[int] = [0, *range(2, rank), 1]
+    return order[axis]
 
 
 class _Converter:
@@ -286,7 +287,8 @@ def load_weights(model: Any, weights: dict[str, Array]) -> None:
     trained = {name.rpartition(":")[2]: values for name, values in weights.items()}
     if expected != {number: values.shape for number, values in trained.items()}:
         raise Error(
-            "the weights are not this model's. Give the model that ortrain.export() was given, and train without restore_biases."
+            "the weights are not this model's. Give the model that ortrain.export() was given, "
+            "and train without restore_biases."
         )
     variables = model.weights
     for number, values in trained.items():

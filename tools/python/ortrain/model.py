@@ -145,10 +145,11 @@ class Model:
 
         The data are two paths, two arrays, or an iterable of (images, targets) that is gone through once an epoch.
         """
+        checked = None
         if isinstance(validation, tuple) and len(validation) == 2 and _is_whole(validation[0]):
             checked = _source(*validation)
-        else:
-            checked = None if validation is None else _source(validation, None)
+        elif validation is not None:
+            checked = _source(validation, None)
         listener = _Listener([_Progress(), *callbacks] if verbose else callbacks)
         with self._lock:
             history = self._model.fit(_source(images, targets), checked, _options(options), listener)
