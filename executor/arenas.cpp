@@ -12,6 +12,8 @@
 namespace ortrain {
 namespace {
 
+constexpr int64_t kStagingBytes = 4 << 20;
+
 std::vector<std::pair<int, int64_t>> places(const Program& program, const VariableSlot& slot) {
   std::vector<std::pair<int, int64_t>> result;
   for (int buffer : slot.buffers) result.emplace_back(program.buffers[buffer].device, program.buffers[buffer].offset);
@@ -126,6 +128,12 @@ void Arenas::release_pages(int device, Range bytes) {
   if (const int64_t pages = (bytes.end - first) / page; pages > 0) madvise(arena + first, pages * page, MADV_DONTNEED);
 }
 
+Stream& Arenas::staging_stream(int device) {
+  if (!staging_) staging_ = backend_.allocate_host(kStagingBytes);
+  if (!devices_[device].stream) devices_[device].stream = backend_.make_stream(device);
+  return *devices_[device].stream;
+}
+
 void Arenas::upload(int buffer, const Tensor& tensor) {
   const int device = program_->buffers[buffer].device;
   if (!is_own(device)) return;
@@ -134,11 +142,13 @@ void Arenas::upload(int buffer, const Tensor& tensor) {
     std::memcpy(target, tensor.data(), tensor.bytes());
     return;
   }
-  const Memory staging = backend_.allocate_host(tensor.bytes());
-  std::memcpy(staging.get(), tensor.data(), tensor.bytes());
-  const std::unique_ptr<Stream> stream = backend_.make_stream(device);
-  stream->copy(target, local_number(device), staging.get(), kHost, tensor.bytes());
-  stream->synchronize();
+  Stream& stream = staging_stream(device);
+  for (int64_t done = 0; done < tensor.bytes(); done += kStagingBytes) {
+    const int64_t bytes = std::min(kStagingBytes, tensor.bytes() - done);
+    std::memcpy(staging_.get(), tensor.data() + done, bytes);
+    stream.copy(target + done, local_number(device), staging_.get(), kHost, bytes);
+    stream.synchronize();
+  }
 }
 
 void Arenas::download(int buffer, Tensor& tensor) {
@@ -148,11 +158,13 @@ void Arenas::download(int buffer, Tensor& tensor) {
     std::memcpy(tensor.data(), source, tensor.bytes());
     return;
   }
-  const Memory staging = backend_.allocate_host(tensor.bytes());
-  const std::unique_ptr<Stream> stream = backend_.make_stream(device);
-  stream->copy(staging.get(), kHost, source, local_number(device), tensor.bytes());
-  stream->synchronize();
-  std::memcpy(tensor.data(), staging.get(), tensor.bytes());
+  Stream& stream = staging_stream(device);
+  for (int64_t done = 0; done < tensor.bytes(); done += kStagingBytes) {
+    const int64_t bytes = std::min(kStagingBytes, tensor.bytes() - done);
+    stream.copy(staging_.get(), kHost, source + done, local_number(device), bytes);
+    stream.synchronize();
+    std::memcpy(tensor.data() + done, staging_.get(), bytes);
+  }
 }
 
 std::vector<std::string> Arenas::variable_names() const {

@@ -38,7 +38,8 @@ class Arenas {
     Block own;
     Block host;
     std::unique_ptr<SpillFile> disk;
-    int64_t persistent_bytes = 0;  // They come first in the arena.
+    std::unique_ptr<Stream> stream;  // For variables and constants, which pass through `staging_`.
+    int64_t persistent_bytes = 0;    // They come first in the arena.
   };
 
   bool must_grow(const Program& program) const;
@@ -46,11 +47,13 @@ class Arenas {
   void grow(const Program& program);
   // Gives a CPU device's pages back to the system, so that copying variables out does not raise the process's peak.
   void release_pages(int device, Range bytes);
+  Stream& staging_stream(int device);
   void upload(int buffer, const Tensor& tensor);
   void download(int buffer, Tensor& tensor);
 
   Backend& backend_;
   std::filesystem::path spill_directory_;
+  Memory staging_;
   std::vector<DeviceMemory> devices_;
   std::shared_ptr<const Program> program_;
   std::map<std::string, const VariableSlot*> resident_;

@@ -91,7 +91,7 @@ class BufferSharing {
     for (int output = 0; output < std::ssize(launch->outputs); ++output) {
       const Span& written = launch->outputs[output];
       if (!is_whole(written) || merged_into_[written.buffer] != written.buffer ||
-          accessed_[written.buffer].first != index) {
+          accessed_[written.buffer].first != index || program_.buffers[written.buffer].persistent) {
         continue;
       }
       for (const Span& read : launch->inputs) {

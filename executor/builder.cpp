@@ -145,15 +145,29 @@ void ProgramBuilder::flush_messages() {
   messages_.clear();
 }
 
+// Kernels would otherwise reuse a scalar's memory at once, and so wait for the host code that feeds or reads it.
+void ProgramBuilder::set_aside_if_tiny(const Fragment& fragment) {
+  constexpr int64_t kTinyBytes = 1024;
+  Buffer& buffer = program_.buffers[fragment.span.buffer];
+  if (buffer.bytes <= kTinyBytes && fragment.region() == whole(fragment.operand.whole)) buffer.persistent = true;
+}
+
 void ProgramBuilder::read_input(const std::string& name, const Fragment& target) {
   const std::optional<Fragment> staging = staging_for(target);
   emit(device_of(target), Lane::load, ReadInput{name, target.region(), staging.value_or(target).span});
-  if (staging) copy(target, *staging);
+  if (!staging) return;
+  copy(target, *staging);
+  set_aside_if_tiny(target);
+  set_aside_if_tiny(*staging);
 }
 
 void ProgramBuilder::write_output(const std::string& name, const Fragment& source) {
   const std::optional<Fragment> staging = staging_for(source);
-  if (staging) copy(*staging, source);
+  if (staging) {
+    copy(*staging, source);
+    set_aside_if_tiny(source);
+    set_aside_if_tiny(*staging);
+  }
   emit(device_of(source), Lane::store, WriteOutput{name, source.region(), staging.value_or(source).span});
 }
 

@@ -60,6 +60,7 @@ class ProgramBuilder {
   void emit(int device, Lane lane, decltype(Instruction::action) action);
   // A pinned buffer between a GPU and the host's code.
   std::optional<Fragment> staging_for(const Fragment& fragment);
+  void set_aside_if_tiny(const Fragment& fragment);
   void all_reduce_by_copies(const std::vector<Fragment>& members, Combiner combiner);
 
   Backend& backend_;

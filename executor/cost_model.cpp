@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 namespace ortrain {
 namespace {
@@ -45,8 +46,10 @@ double copy_seconds(const Program& program, const Instruction& instruction, cons
 double seconds_of(const Program& program, const Instruction& instruction) {
   const DeviceInfo& device = program.devices[instruction.device];
   if (const auto* launch = instruction.as<Launch>()) {
-    return device.launch_seconds + std::max(launch->flops / device.flops_per_second,
-                                            static_cast<double>(launch->bytes_moved) / device.memory_bytes_per_second);
+    const auto moving = [&](int64_t bytes) { return static_cast<double>(bytes) / device.memory_bytes_per_second; };
+    return device.launch_seconds * static_cast<double>(launch->kernel->launches()) +
+           std::max(launch->flops / device.flops_per_second, moving(launch->bytes_moved)) +
+           moving(launch->kernel->extra_bytes());
   }
   if (const auto* copy = instruction.as<Copy>()) return copy_seconds(program, instruction, *copy);
   if (instruction.collective() == nullptr) return 0;
@@ -57,6 +60,20 @@ double seconds_of(const Program& program, const Instruction& instruction) {
   const auto members = static_cast<double>(instruction.collective()->size());
   link.latency *= std::ceil(std::log2(members));
   return link.seconds(2 * bytes * (members - 1) / members);
+}
+
+// One thread issues the work of all of a process's devices, and they cannot run faster than it.
+double issuing_seconds(const Program& program) {
+  std::map<std::pair<int, int>, double> by_process;
+  double longest = 0;
+  for (const Instruction& instruction : program.instructions) {
+    const DeviceInfo& device = program.devices[instruction.device];
+    const auto* launch = instruction.as<Launch>();
+    double& seconds = by_process[{device.machine, device.rank}];
+    seconds += device.launch_seconds * static_cast<double>(launch != nullptr ? launch->kernel->launches() : 1);
+    longest = std::max(longest, seconds);
+  }
+  return longest;
 }
 
 // Plays a run behind the one whose timings are given, if any.
@@ -93,7 +110,7 @@ double predicted_seconds(const Program& program) {
   const std::vector<Timing> first = play(program, {}, stream_free);
   const double first_end = std::ranges::max(stream_free);
   play(program, first, stream_free);
-  return std::ranges::max(stream_free) - first_end;
+  return std::max(std::ranges::max(stream_free) - first_end, issuing_seconds(program));
 }
 
 }  // namespace ortrain

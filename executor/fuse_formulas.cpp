@@ -101,9 +101,34 @@ bool merge_one_producer(Graph& graph, Uses& uses, int index) {
   return false;
 }
 
+// A view of a small formula's result would keep that from merging with the next formula, so it waits until after them.
+void delay_views(Graph& graph) {
+  const Uses uses(graph);
+  const auto is_small_formula = [&](int index) {
+    const auto* formula = index < 0 ? nullptr : graph.nodes[index].as<Elementwise>();
+    return formula != nullptr && element_count(formula->shape) <= kSmall;
+  };
+  std::vector<Node> ordered;
+  std::vector<Node> waiting;
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+    const Node& node = graph.nodes[index];
+    const bool must_wait = std::ranges::any_of(waiting, [&](const Node& view) {
+      return view.phase != node.phase || std::ranges::count(node.inputs, view.outputs[0]) > 0;
+    });
+    if (must_wait || !(node.op->is_view() || is_small_formula(index))) {
+      ordered.insert(ordered.end(), waiting.begin(), waiting.end());
+      waiting.clear();
+    }
+    (node.op->is_view() && is_small_formula(uses.producer[node.inputs[0]]) ? waiting : ordered).push_back(node);
+  }
+  ordered.insert(ordered.end(), waiting.begin(), waiting.end());
+  graph.nodes = std::move(ordered);
+}
+
 }  // namespace
 
 Graph fuse_formulas(Graph graph) {
+  delay_views(graph);
   Uses uses(graph);
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     while (graph.nodes[index].as<Elementwise>() != nullptr && merge_one_producer(graph, uses, index)) {

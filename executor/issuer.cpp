@@ -27,7 +27,10 @@ void Issuer::reset() {
   events_.resize(program->instructions.size());
   for (const Instruction& instruction : program->instructions) {
     if (!arenas_.is_own(instruction.device)) continue;
-    if (!streams_[instruction.stream()]) streams_[instruction.stream()] = backend_.make_stream(instruction.device);
+    if (std::unique_ptr<Stream>& stream = streams_[instruction.stream()]; !stream) {
+      stream = instruction.lane == Lane::collective ? backend_.make_urgent_stream(instruction.device)
+                                                    : backend_.make_stream(instruction.device);
+    }
     for (const auto* waits : {&instruction.waits, &instruction.waits_for_previous_run}) {
       for (int other : *waits) {
         if (!events_[other]) events_[other] = backend_.make_event(program->instructions[other].device, false);

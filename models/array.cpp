@@ -49,7 +49,7 @@ std::vector<int> stored_axes(const Array& x, std::vector<int> axes) {
 
 // Axes of extent 1 can stand anywhere. They go where the value has them, or else beside their ONNX neighbours.
 AxisOrder with_unit_axes(const AxisOrder& order, const Shape& shape, const Shape& value_shape) {
-  const AxisOrder usual = channels_last_order(shape.size());
+  AxisOrder usual = channels_last_order(shape.size());
   if (without_unit_axes(usual, shape) == order && permuted(shape, usual) == value_shape) return usual;
   AxisOrder result = order;
   for (int axis = 0; axis < std::ssize(shape); ++axis) {

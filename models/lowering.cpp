@@ -133,8 +133,10 @@ bool Lowering::may_move(const Array& statistic) const {
 
 void Lowering::move_statistic(const Array& statistic, ValueId of_batch, float momentum) {
   ValueId& latest = statistics_.at(statistic.id);
-  latest = map(graph(), {latest, reshape(graph(), of_batch, statistic.shape)},
-               [&](Scalars x) { return x[0] * momentum + x[1] * (1.0 - momentum); });
+  // In the shape of the batch's statistics, so that it fuses with the formulas around it.
+  const ValueId moved = map(graph(), {reshape(graph(), latest, graph().shape(of_batch)), of_batch},
+                            [&](Scalars x) { return x[0] * momentum + x[1] * (1.0 - momentum); });
+  latest = reshape(graph(), moved, statistic.shape);
 }
 
 BoundOutput Lowering::bind_output(const Port& port) {

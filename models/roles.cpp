@@ -1,6 +1,7 @@
 #include "models/roles.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "runtime/error.h"
@@ -28,6 +29,12 @@ bool rearranges(const OnnxNode& node) {
 
 bool is_setting(const OnnxNode& node, size_t slot) {
   return slot > 0 && node.is_any_of({"Resize", "Upsample", "Pad", "Dropout"});
+}
+
+// As timm, MONAI, torchvision and Keras call the learnt tensors that no operator's slot gives away.
+bool is_named_like_an_embedding(const std::string& name) {
+  constexpr std::array kWords{"pos_embed", "position_embedding", "cls_token", "class_token", "position_bias_table"};
+  return std::ranges::any_of(kWords, [&](const char* word) { return name.find(word) != std::string::npos; });
 }
 
 int64_t fan_in(const OnnxNode& node, size_t slot, const Shape& shape) {
@@ -132,6 +139,10 @@ class RoleFinder {
     if (role == Role::constant && tensor.origin == Origin::parameter && !is_setting(node, slot)) {
       found.role = Role::other_parameter;
       found.reason = "a parameter in the source model";
+    }
+    if (role == Role::constant && !is_tagged_ && is_named_like_an_embedding(name) && !is_setting(node, slot)) {
+      found.role = Role::other_parameter;
+      found.reason = "named like a transformer's embedding";
     }
     if (role == Role::constant) return;
     found.role = role;

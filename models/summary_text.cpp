@@ -17,7 +17,7 @@ std::string with_commas(int64_t number) {
 std::string format_flops(double flops) {
   if (flops == 0) return "";
   const char* prefix = " kMGTPE";
-  for (; flops >= 999.5 && prefix[1] != '\0'; flops /= 1000) ++prefix;
+  for (; flops >= 999.5 && prefix[1] != '\0'; ++prefix) flops /= 1000;
   return text("{:.3g} {}", flops, *prefix);
 }
 

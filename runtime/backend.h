@@ -116,6 +116,9 @@ class Kernel {
   virtual int64_t workspace_bytes() const { return 0; }
   // Memory that stays the kernel's own from one run of a program to the next, for tables or transformed filters.
   virtual int64_t kept_bytes() const { return 0; }
+  // For the cost model: kernels and library calls, and the bytes that they move beyond one pass over the operands.
+  virtual int64_t launches() const { return 1; }
+  virtual int64_t extra_bytes() const { return 0; }
   // Enqueues the work and allocates no device memory. The kernel outlives the work; the arguments need not.
   // `layer` is for error messages and traces.
   virtual void launch(Stream& stream, const KernelArguments& arguments, const std::string& layer) const = 0;
@@ -165,6 +168,8 @@ class Backend {
   virtual Memory allocate(int device, int64_t bytes) = 0;
   virtual Memory allocate_host(int64_t bytes) = 0;  // Pinned, where that matters.
   virtual std::unique_ptr<Stream> make_stream(int device) = 0;
+  // One whose work goes ahead of other streams' where they compete: for collectives, which others wait for.
+  virtual std::unique_ptr<Stream> make_urgent_stream(int device) { return make_stream(device); }
   virtual std::unique_ptr<Event> make_event(int device, bool timed) = 0;
 
   // Where this is false, the executor builds the all-reduce from copies and kernels.

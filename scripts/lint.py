@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
+DATABASE = BUILD / "tidy"
 PASSED = Path(sys.prefix) / "tidy-passed"
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
@@ -79,7 +80,7 @@ def tidy_one(file: Path, command: str) -> bool:
     stamp = PASSED / fingerprint(file, command)
     if stamp.exists():
         return True
-    arguments = ["clang-tidy", "--quiet", "-p", str(BUILD), "--extra-arg=-Wno-unknown-warning-option", str(file)]
+    arguments = ["clang-tidy", "--quiet", "-p", str(DATABASE), "--extra-arg=-Wno-unknown-warning-option", str(file)]
     result = subprocess.run(arguments, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -93,7 +94,10 @@ def tidy(files: list[Path]) -> bool:
     subprocess.run(["cmake", "--build", BUILD, "--target", "build.ninja"], check=True, stdout=subprocess.DEVNULL)
     PASSED.mkdir(exist_ok=True)
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]): entry["command"] for entry in entries if "nvcc" not in entry["command"]}
+    entries = [entry for entry in entries if "nvcc" not in entry["command"]]
+    DATABASE.mkdir(exist_ok=True)
+    (DATABASE / "compile_commands.json").write_text(json.dumps(entries))
+    commands = {Path(entry["file"]): entry["command"] for entry in entries}
     chosen = [ROOT / file for file in files if ROOT / file in commands]
     with ThreadPoolExecutor(int(os.environ.get("ORTRAIN_JOBS", os.cpu_count() or 1))) as pool:
         return all(list(pool.map(lambda file: tidy_one(file, commands[file]), chosen)))

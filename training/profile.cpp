@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <fstream>
+#include <utility>
 
 #include "executor/budget.h"
 #include "executor/cost_model.h"
@@ -74,28 +75,46 @@ int64_t predict_host_bytes(const Plan& plan, Engine& engine) {
   return std::max(bytes, peak_resident_bytes());
 }
 
+// A short stretch of random numbers, over and over: drawing every element could take longer than a GPU's step.
 RunInputs random_inputs(const Graph& graph) {
+  constexpr int64_t kPeriod = 65521;
+  const auto draws = std::make_shared<std::vector<float>>();
+  for (int64_t i = 0; i < kPeriod; ++i) draws->push_back(uniform(0, i));
   RunInputs inputs{.tensors = OptimizerControls{}.inputs()};
   inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);
   for (const Value& value : graph.values) {
     if (value.kind != ValueKind::input || inputs.tensors.contains(value.name)) continue;
-    inputs.rasters[value.name] = data::Raster(value.type.shape, [](const Region& region, float* elements) {
-      for (int64_t i = 0, count = element_count(region); i < count; ++i) elements[i] = uniform(0, i);
+    inputs.rasters[value.name] = data::Raster(value.type.shape, [draws](const Region& region, float* elements) {
+      for (int64_t done = 0, count = element_count(region); done < count; done += kPeriod) {
+        std::copy_n(draws->begin(), std::min(std::ssize(*draws), count - done), elements + done);
+      }
     });
   }
   return inputs;
 }
 
+// As in training, each step is enqueued while the one before runs. One more, alone, is timed kernel by kernel.
 double measure(Engine& engine, const Graph& graph, const Plan& plan, int64_t runs) {
+  using Clock = std::chrono::steady_clock;
+  const RunInputs inputs = random_inputs(graph);
+  const auto start = [&] {
+    if (engine.agrees_to_stop()) throw Interrupted();
+    return engine.start({plan}, inputs, [](const std::string&, const Region&, const void*) {});
+  };
+  engine.session().wait(start());
   std::vector<double> seconds;
-  for (int64_t run = 0; run <= runs; ++run) {
-    if (engine.observer().wants_stop()) throw Interrupted();
-    if (run == runs) engine.session().time_next_run();
-    const auto began = std::chrono::steady_clock::now();
-    engine.session().wait(
-        engine.start({plan}, random_inputs(graph), [](const std::string&, const Region&, const void*) {}));
-    if (run > 0) seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+  Clock::time_point began = Clock::now();
+  for (int64_t run = 1, running = start(); run <= runs; ++run) {
+    // A run in tiles is over when start() returns.
+    const bool overlaps = run < runs && !plan.tiling;
+    const int64_t next = overlaps ? start() : 0;
+    engine.session().wait(running);
+    const Clock::time_point now = Clock::now();
+    seconds.push_back(std::chrono::duration<double>(now - std::exchange(began, now)).count());
+    running = overlaps || run == runs ? next : start();
   }
+  engine.session().time_next_run();
+  engine.session().wait(start());
   return median(seconds);
 }
 

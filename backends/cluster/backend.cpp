@@ -71,6 +71,7 @@ class ClusterBackend final : public Backend {
   Memory allocate(int device, int64_t bytes) override { return own_->allocate(local(device), bytes); }
   Memory allocate_host(int64_t bytes) override { return own_->allocate_host(bytes); }
   std::unique_ptr<Stream> make_stream(int device) override { return own_->make_stream(local(device)); }
+  std::unique_ptr<Stream> make_urgent_stream(int device) override { return own_->make_urgent_stream(local(device)); }
   std::unique_ptr<Event> make_event(int device, bool timed) override { return own_->make_event(local(device), timed); }
 
   bool can_all_reduce(const std::vector<int>& devices) const override {

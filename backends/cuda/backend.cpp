@@ -9,6 +9,8 @@
 namespace ortrain::cuda {
 namespace {
 
+constexpr int kDescribedGpusPerMachine = 8;
+
 bool has_precision(const Gpu& gpu, Precision precision) { return std::ranges::count(gpu.precisions(), precision) > 0; }
 
 // The recipe for whichever of the ops the request is for, if any.
@@ -32,6 +34,7 @@ class CudaBackend final : public GpuBackend {
              name_of(options.precision));
       }
       infos_.push_back(gpu.info(options.precision));
+      if (gpu.is_described()) infos_.back().machine = static_cast<int>(infos_.size() - 1) / kDescribedGpusPerMachine;
     }
     if (devices_->gpus.front().is_described()) return;
     peers_are_sound_ = connect_peers(devices_);
@@ -53,6 +56,9 @@ class CudaBackend final : public GpuBackend {
   Memory allocate(int device, int64_t bytes) override { return allocate_on(devices_->gpus.at(device), bytes); }
   Memory allocate_host(int64_t bytes) override { return allocate_pinned(devices_->gpus.front(), bytes); }
   std::unique_ptr<Stream> make_stream(int device) override { return std::make_unique<CudaStream>(devices_, device); }
+  std::unique_ptr<Stream> make_urgent_stream(int device) override {
+    return std::make_unique<CudaStream>(devices_, device, true);
+  }
   std::unique_ptr<Event> make_event(int device, bool timed) override {
     return std::make_unique<CudaEvent>(devices_, device, timed);
   }

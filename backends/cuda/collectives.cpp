@@ -54,11 +54,12 @@ ncclRedOp_t nccl_operation(Combiner combiner) {
 
 }  // namespace
 
-Collectives::Communicators Collectives::connect(const std::vector<int>& devices, const GpuWorld& world) const {
+Collectives::Communicators Collectives::connect(const std::vector<int>& devices, const GpuWorld& world) {
   ncclUniqueId id{};
   if (world.first_device == 0) require(ncclGetUniqueId(&id), "starting");
   if (world.broadcast) world.broadcast(&id, sizeof(id));
   std::vector<ncclComm_t> handles(devices.size());
+  const HostAlarm::Armed armed(alarm_, "connecting the GPUs");
   in_group("connecting the GPUs", [&] {
     for (int i = 0; i < std::ssize(devices); ++i) {
       on_gpu(devices_->gpus[devices[i]], [&] {
@@ -68,7 +69,11 @@ Collectives::Communicators Collectives::connect(const std::vector<int>& devices,
   });
   Communicators communicators;
   for (size_t i = 0; i < devices.size(); ++i) {
-    communicators[devices[i]] = owned_on(devices_->gpus[devices[i]], handles[i], ncclCommDestroy);
+    // Destroying one waits for the other processes. After a failure they do not come, and the error must be heard.
+    communicators[devices[i]] =
+        owned_on(devices_->gpus[devices[i]], handles[i], [alone = !world.broadcast](ncclComm_t held) {
+          if (alone || std::uncaught_exceptions() == 0) ncclCommDestroy(held);
+        });
   }
   return communicators;
 }
@@ -88,6 +93,7 @@ void Collectives::issue(const char* what, const Communicators& communicators, co
     }
     return "";
   };
+  const HostAlarm::Armed armed(alarm_, what);
   watchdog_.watch(what, streams, [&] { in_group(std::string("starting ") + what, calls); }, fault);
 }
 

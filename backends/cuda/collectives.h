@@ -22,7 +22,7 @@ class Collectives {
  private:
   using Communicators = std::map<int, std::shared_ptr<ncclComm>>;  // By device.
 
-  Communicators connect(const std::vector<int>& devices, const GpuWorld& world) const;
+  Communicators connect(const std::vector<int>& devices, const GpuWorld& world);
   const Communicators& world() const;
   void reduce_over(const Communicators& communicators, const std::vector<CollectiveTensor>& tensors,
                    const std::vector<CollectiveMember>& members);
@@ -32,6 +32,7 @@ class Collectives {
   std::shared_ptr<Devices> devices_;
   std::map<std::vector<int>, Communicators> groups_;
   Communicators world_;
+  HostAlarm alarm_;
   Watchdog watchdog_;  // Last, since it looks at the communicators.
 };
 

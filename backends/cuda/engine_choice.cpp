@@ -23,6 +23,18 @@ std::vector<int> cached_ranking(const std::string& key, size_t count) {
   return std::ranges::is_permutation(order, all) ? order : std::vector<int>{};
 }
 
+bool has_room_to_time(const ConvolutionProblem& problem, const std::vector<ConvolutionPlan>& plans) {
+  constexpr int64_t kForTheEnginesCode = int64_t{256} << 20;
+  int64_t bytes =
+      std::min(kMostEngineWorkspace, std::ranges::max(plans, {}, &ConvolutionPlan::workspace_bytes).workspace_bytes);
+  for (const Shape& shape : {problem.dense, problem.weight, problem.strided})
+    bytes += TensorType{shape, problem.dtype}.bytes();
+  size_t free = 0;
+  size_t total = 0;
+  require(cudaMemGetInfo(&free, &total), "asking for its free memory");
+  return bytes + kForTheEnginesCode <= static_cast<int64_t>(free);
+}
+
 void cache_ranking(const std::string& key, const std::vector<int>& order) {
   std::string content;
   for (const int i : order) content += text("{} ", i);
@@ -48,9 +60,11 @@ bool EngineChooser::allows(const EngineCandidate& candidate, DType dtype) const 
   return !(candidate.tensor_cores && dtype == DType::f32 && options_.precision == Precision::fp32);
 }
 
-// Repeatable bits matter most, then speed, then the last digits of a sum.
-int EngineChooser::demerits(const EngineCandidate& candidate) const {
-  return (candidate.deterministic ? 0 : 4) + (candidate.tensor_cores ? 0 : 2) + (candidate.narrows_sums ? 1 : 0);
+// Repeatable bits matter most, then speed, then the last digits of a sum. For grouped layers cuDNN's own choice is
+// faster than one with tensor cores.
+int EngineChooser::demerits(const EngineCandidate& candidate, bool is_grouped) const {
+  return (candidate.deterministic ? 0 : 4) + (candidate.tensor_cores || is_grouped ? 0 : 2) +
+         (candidate.narrows_sums ? 1 : 0);
 }
 
 bool EngineChooser::plan_another(Shortlist& list) const {
@@ -67,15 +81,17 @@ bool EngineChooser::plan_another(Shortlist& list) const {
 
 // The candidates with the fewest demerits of which at least one works, in cuDNN's order.
 EngineChooser::Shortlist EngineChooser::shortlist(const ConvolutionProblem& problem) const {
+  const bool is_grouped = problem.dense.back() != problem.weight.back();
   std::map<int, Shortlist> by_demerits;
   for (const bool fallbacks : {false, true}) {
     for (const EngineCandidate& candidate : list_engines(target_, problem, fallbacks)) {
       if (!allows(candidate, problem.dtype)) continue;
-      std::vector<EngineCandidate>& untried = by_demerits[demerits(candidate)].untried;
+      std::vector<EngineCandidate>& untried = by_demerits[demerits(candidate, is_grouped)].untried;
       untried.insert(untried.begin(), candidate);
     }
     for (auto& [count, list] : by_demerits) {
-      const bool worth_taking = fallbacks || count < demerits({.tensor_cores = true, .deterministic = false});
+      const bool worth_taking =
+          fallbacks || count < demerits({.tensor_cores = true, .deterministic = false}, is_grouped);
       if (worth_taking && plan_another(list)) return list;
     }
   }
@@ -129,6 +145,8 @@ void EngineChooser::tune(const ConvolutionProblem& problem, Shortlist& list) {
       text("{}; cuDNN {}; {}; engines {}", gpu_.model, cudnnGetVersion(), problem.to_string(), to_string(engines));
   std::vector<int> order = cached_ranking(key, list.plans.size());
   if (order.empty()) {
+    // Timing takes memory outside the arena. Where a resident arena leaves none, cuDNN's own order stands.
+    if (!has_room_to_time(problem, list.plans)) return;
     order = rank_by_time(problem, list.plans);
     cache_ranking(key, order);
   }

@@ -26,7 +26,7 @@ class EngineChooser {
   };
 
   bool allows(const EngineCandidate& candidate, DType dtype) const;
-  int demerits(const EngineCandidate& candidate) const;
+  int demerits(const EngineCandidate& candidate, bool is_grouped) const;
   bool plan_another(Shortlist& list) const;
   Shortlist shortlist(const ConvolutionProblem& problem) const;
   void tune(const ConvolutionProblem& problem, Shortlist& list);

@@ -14,7 +14,7 @@ struct Recipe {
   std::function<void(CudaStream&, const KernelArguments&)> enqueue;
   int64_t workspace_bytes = 0;
   int64_t kept_bytes = 0;
-  // What it costs: kernels and library calls, and the bytes that they move beyond one pass over the operands.
+
   int64_t launches = 1;
   int64_t extra_bytes = 0;
 };
@@ -23,10 +23,11 @@ class CudaKernel final : public Kernel {
  public:
   explicit CudaKernel(Recipe recipe) : recipe_(std::move(recipe)) {}
 
-  const Recipe& recipe() const { return recipe_; }
   std::string name() const override { return recipe_.method; }
   int64_t workspace_bytes() const override { return recipe_.workspace_bytes; }
   int64_t kept_bytes() const override { return recipe_.kept_bytes; }
+  int64_t launches() const override { return recipe_.launches; }
+  int64_t extra_bytes() const override { return recipe_.extra_bytes; }
   void launch(Stream& stream, const KernelArguments& arguments, const std::string& layer) const override;
 
  private:

@@ -75,11 +75,12 @@ double CudaEvent::seconds_since(const Event& earlier) const {
   return milliseconds * 1e-3;
 }
 
-CudaStream::CudaStream(std::shared_ptr<Devices> devices, int device)
+CudaStream::CudaStream(std::shared_ptr<Devices> devices, int device, bool urgent)
     : devices_(std::move(devices)), device_(device), gpu_(devices_->gpus.at(device)) {
   stream_ = on_gpu(gpu_, [&] {
     cudaStream_t stream = nullptr;
-    require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+    // Lower numbers go first, and CUDA clamps them to the GPU's range.
+    require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? -1 : 0), "making a stream");
     // Host code that is still queued must not outlive what it refers to.
     return owned_on(gpu_, stream, [](cudaStream_t held) {
       cudaStreamSynchronize(held);

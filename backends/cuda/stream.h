@@ -66,7 +66,7 @@ class CudaEvent final : public Event {
 
 class CudaStream final : public Stream {
  public:
-  CudaStream(std::shared_ptr<Devices> devices, int device);
+  CudaStream(std::shared_ptr<Devices> devices, int device, bool urgent = false);
 
   int device() const { return device_; }
   const Gpu& gpu() const { return gpu_; }

@@ -22,7 +22,36 @@ double limit_seconds() {
   std::_Exit(1);
 }
 
+[[noreturn]] void end_hung(const std::string& what, double seconds) {
+  end_process(
+      text("{} has not ended after {} s. Another GPU or process has died or hangs; NCCL_DEBUG=WARN tells more, "
+           "and {} sets the limit.",
+           what, seconds, kLimitVariable));
+}
+
+// False once the thread should end.
+template <typename Lock>
+bool nap(Lock& lock, const std::stop_token& stop) {
+  return !std::condition_variable_any().wait_for(lock, stop, std::chrono::milliseconds(100),
+                                                 [&] { return stop.stop_requested(); });
+}
+
 }  // namespace
+
+HostAlarm::HostAlarm()
+    : limit_(limit_seconds()), thread_([this](const std::stop_token& stop) {
+        std::mutex unshared;
+        for (std::unique_lock lock(unshared); nap(lock, stop);) {
+          const char* what = what_;
+          if (what != nullptr && std::chrono::steady_clock::now() - since_.load() > limit_)
+            end_hung(what, limit_.count());
+        }
+      }) {}
+
+HostAlarm::Armed::Armed(HostAlarm& alarm, const char* what) : alarm_(alarm) {
+  alarm.since_ = std::chrono::steady_clock::now();
+  alarm.what_ = what;
+}
 
 Watchdog::Watchdog(std::shared_ptr<Devices> devices)
     : devices_(std::move(devices)),
@@ -68,19 +97,13 @@ void Watchdog::inspect(int device, Watch& watch) const {
     end_process(text("{}: {} has failed: {}.", name, watch.what, fault));
   }
   if (!watch.since) watch.since = Clock::now();
-  if (Clock::now() - *watch.since > limit_) {
-    end_process(
-        text("{}: {} has not ended after {} s. Another GPU or process has died or hangs; NCCL_DEBUG=WARN tells "
-             "more, and {} sets the limit.",
-             name, watch.what, limit_.count(), kLimitVariable));
-  }
+  if (Clock::now() - *watch.since > limit_) end_hung(text("{}: {}", name, watch.what), limit_.count());
 }
 
 void Watchdog::patrol(const std::stop_token& stop) {
-  std::condition_variable_any alarm;
   std::unique_lock lock(mutex_);
   try {
-    while (!alarm.wait_for(lock, stop, std::chrono::milliseconds(100), [&] { return stop.stop_requested(); })) {
+    while (nap(lock, stop)) {
       for (int device = 0; device < std::ssize(lookouts_); ++device) {
         auto& [pending, spare] = lookouts_[device];
         for (; !pending.empty() && pending.front().ended->is_reached(); pending.pop_front()) {

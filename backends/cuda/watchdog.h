@@ -2,6 +2,7 @@
 // issues work may be stuck behind them inside CUDA, so nothing can be thrown.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -11,6 +12,30 @@
 #include "backends/cuda/stream.h"
 
 namespace ortrain::cuda {
+
+// For calls that block the host, as NCCL's do while they connect. Its thread calls no CUDA, which could block it too.
+class HostAlarm {
+ public:
+  HostAlarm();
+
+  // Ends the process if it lives for longer than the limit.
+  class Armed {
+   public:
+    Armed(HostAlarm& alarm, const char* what);
+    ~Armed() { alarm_.what_ = nullptr; }
+    Armed(const Armed&) = delete;
+    Armed& operator=(const Armed&) = delete;
+
+   private:
+    HostAlarm& alarm_;
+  };
+
+ private:
+  std::chrono::duration<double> limit_;
+  std::atomic<std::chrono::steady_clock::time_point> since_;
+  std::atomic<const char*> what_ = nullptr;
+  std::jthread thread_;
+};
 
 class Watchdog {
  public:

@@ -38,6 +38,13 @@ def export(model: torch.nn.Module, example: torch.Tensor, path: Path | str, free
     for node in exported.graph.node:
         if node.op_type == "Dropout":
             del node.input[2:]
+    # As the dynamo exporter does, so that parameters train wherever they are used.
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for tensor in exported.graph.initializer:
+        if tensor.name in parameters:
+            info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, list(tensor.dims))
+            info.metadata_props.add(key="pkg.torch.export.graph_signature.InputSpec.kind", value="PARAMETER")
+            exported.graph.value_info.append(info)
     onnx.save(exported, path)
 
 

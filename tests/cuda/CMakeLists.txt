@@ -20,3 +20,6 @@ ortrain_tests(cuda ortrain_any_gpu_tests ortrain_cuda_stand_in)
 add_executable(gpu_tests)
 target_link_libraries(gpu_tests PRIVATE ortrain_any_gpu_tests ortrain_cuda GTest::gtest_main)
 add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
+
+add_test(NAME wide_accesses COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/wide_accesses.sh ${CMAKE_CUDA_COMPILER}
+                                    -I${PROJECT_SOURCE_DIR} -I${ORTRAIN_DEPENDENCY_PREFIX}include)

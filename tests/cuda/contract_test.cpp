@@ -189,7 +189,7 @@ TEST(Recipes, CountTheirLaunchesTruly) {
     const auto kernel = std::static_pointer_cast<const cuda::CudaKernel>(backend->make_kernel(0, request));
     const int64_t before = stand_in::counts().launches;
     run_kernel(*backend, request, example.inputs, {.in_place = true});
-    EXPECT_EQ(stand_in::counts().launches - before, 2 * kernel->recipe().launches) << example.name;
+    EXPECT_EQ(stand_in::counts().launches - before, 2 * kernel->launches()) << example.name;
   }
 }
 

@@ -88,7 +88,7 @@ TEST(Peers, GpusThatCannotCopyAtAllAreRefused) {
 
 void reduce_on(const stand_in::Settings& settings, const ScratchFolder& temporary) {
   setenv("TMPDIR", temporary.path().c_str(), 1);
-  setenv("ORTRAIN_GPU_TIMEOUT", "0.2", 1);
+  setenv("ORTRAIN_GPU_TIMEOUT", "1", 1);
   const ScopedSettings machine(settings);
   const auto backend = open_gpus({"cuda:0", "cuda:1"});
   const DeviceFloats a(*backend, 0, {1});
@@ -99,8 +99,10 @@ void reduce_on(const stand_in::Settings& settings, const ScratchFolder& temporar
 
 TEST(WatchdogDeathTest, EndsACollectiveThatHangsOrFails) {
   const ScratchFolder temporary;
+  EXPECT_EXIT(reduce_on({.connecting_hangs = true}, temporary), ::testing::ExitedWithCode(1),
+              "connecting the GPUs has not ended after 1 s");
   EXPECT_EXIT(reduce_on({.collectives_hang = true}, temporary), ::testing::ExitedWithCode(1),
-              "cuda:0: an all-reduce has not ended after 0.2 s");
+              "cuda:0: an all-reduce has not ended after 1 s");
   EXPECT_EXIT(reduce_on({.collectives_hang = true, .collectives_report_errors = true}, temporary),
               ::testing::ExitedWithCode(1), "an all-reduce has failed: remote error");
 }

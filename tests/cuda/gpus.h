@@ -45,7 +45,7 @@ class InEachPrecision : public NeedsGpu, public ::testing::WithParamInterface<Pr
 #define ORTRAIN_IN_EACH_PRECISION(suite) \
   ORTRAIN_IN_PRECISIONS(suite, Precision::fp32, Precision::tf32, Precision::bf16, Precision::fp16)
 // One with wide elements and one with narrow ones, for what is slow and does not depend on the arithmetic.
-#define ORTRAIN_IN_TWO_PRECISIONS(suite) ORTRAIN_IN_PRECISIONS(suite, Precision::fp32, Precision::fp16)
+#define ORTRAIN_IN_TWO_PRECISIONS(suite) ORTRAIN_IN_PRECISIONS(suite, Precision::fp32, Precision::bf16)
 
 // A buffer of floats on a device, filled and read by way of pinned memory.
 class DeviceFloats {

@@ -1,9 +1,10 @@
 // What a step is made of. The plans for described GPUs come from the real cuDNN.
-#include "backends/cuda/kernel.h"
+
 #include "executor/precision.h"
 #include "executor/program.h"
 #include "ops/convolution.h"
 #include "ops/update.h"
+#include "runtime/error.h"
 #include "runtime/units.h"
 #include "tests/cuda/any_gpu/steps.h"
 #include "tests/cuda/gpus.h"
@@ -15,8 +16,6 @@ namespace {
 // 2960x5258, padded to a size that the reference U-Net takes.
 constexpr int64_t kHeight = 2960;
 constexpr int64_t kWidth = 5264;
-
-const cuda::Recipe& recipe_of(const Kernel& kernel) { return static_cast<const cuda::CudaKernel&>(kernel).recipe(); }
 
 bool uses_tensor_cores(const Kernel& kernel) { return kernel.name().find("tensor cores") != std::string::npos; }
 
@@ -34,8 +33,8 @@ Costs expect_tensor_cores(const Plan& plan) {
     if (launch == nullptr) continue;
     EXPECT_TRUE(launch->op->is_cheap() || uses_tensor_cores(*launch->kernel))
         << instruction.layer << ": " << launch->op->describe() << " by " << launch->kernel->name();
-    costs.launches += recipe_of(*launch->kernel).launches;
-    costs.bytes += launch->bytes_moved + recipe_of(*launch->kernel).extra_bytes;
+    costs.launches += launch->kernel->launches();
+    costs.bytes += launch->bytes_moved + launch->kernel->extra_bytes();
     costs.largest_workspace = std::max(costs.largest_workspace, launch->kernel->workspace_bytes());
     ++costs.ops[launch->op->name()];
   }
@@ -56,6 +55,28 @@ TEST(ReferencePlan, OnOneH100) {
   EXPECT_LE(costs.largest_workspace, 300 * kMiB);
   EXPECT_EQ(costs.ops["Update"], 1);
   EXPECT_EQ(costs.ops["Transpose"] + costs.ops["Concat"], 0);
+}
+
+TEST(ReferencePlan, NoKernelWaitsForAResultToReachTheHost) {
+  const UNetStep step({}, 16, {512, 512}, "bce", OptimizerKind::adam);
+  const Plan plan = make_plan(step.graph(), *open_gpus({"h100"}, Precision::bf16), {});
+  for (const Instruction& instruction : plan.program->instructions) {
+    for (const int earlier : instruction.waits) {
+      EXPECT_FALSE(instruction.lane == Lane::compute && plan.program->instructions[earlier].lane == Lane::store)
+          << instruction.layer;
+    }
+  }
+}
+
+TEST(ReferencePlan, ScalesToEightH100sOnPaper) {
+  const auto efficiency = [](int64_t batch, int64_t side, Strategy strategy) {
+    const UNetStep step({}, batch, {side, side}, "bce", OptimizerKind::adam);
+    const auto gpus = open_gpus(std::vector<std::string>(8, "h100"), Precision::tf32);
+    const Plan plan = make_plan(step.graph(), *gpus, {.strategy = strategy});
+    return predicted_seconds_alone(step.graph(), *gpus) / (8 * plan.predicted_seconds);
+  };
+  EXPECT_GE(efficiency(128, 512, Strategy::data), 0.9);
+  EXPECT_GE(efficiency(1, 8192, Strategy::spatial), 0.85);
 }
 
 TEST(ReferencePlan, ByRowsOnTwoA100s) {

@@ -8,7 +8,7 @@ target_link_libraries(ortrain_model_cases PUBLIC ortrain_models ortrain_op_cases
 ortrain_tests(models ortrain_model_cases)
 target_compile_definitions(models_tests PRIVATE ORTRAIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
-# With Clang and -DCMAKE_CXX_FLAGS=-fsanitize=fuzzer-no-link.
+# For ./run fuzz.
 add_executable(fuzz_import EXCLUDE_FROM_ALL fuzz_import.cpp)
 target_link_libraries(fuzz_import PRIVATE ortrain_models)
 target_link_options(fuzz_import PRIVATE -fsanitize=fuzzer)

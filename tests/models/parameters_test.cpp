@@ -36,6 +36,13 @@ TEST(Parameters, AChannelScaleTrainsOnlyBehindALayer) {
   EXPECT_EQ(trainable_names(load(kScaled)), (Names{"gamma", "w"}));
 }
 
+TEST(Parameters, APositionEmbeddingIsKnownByItsName) {
+  const Model model = load({R"((float[1,2,2,2] x) => (float[1,2,2,2] y) <float[2,2] pos_embed = {1,2,3,4}>
+      { a = Conv(x, w) y = Add(a, pos_embed) })",
+                            filters({"w"})});
+  EXPECT_EQ(trainable_names(model), (Names{"pos_embed", "w"}));
+}
+
 TEST(Parameters, GlobsSettleTheRest) {
   EXPECT_EQ(trainable_names(load(kScaled, {.freeze = {"*"}, .unfreeze = {"pos*", "w"}})), (Names{"position", "w"}));
   expect_error([] { load(kScaled, {.freeze = {"encoder.*"}}); }, {"encoder.*", "inspect"});

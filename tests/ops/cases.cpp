@@ -105,7 +105,7 @@ void add_reductions(CaseBuilder& list) {
 }
 
 void add_products(CaseBuilder& list) {
-  const auto add = [&](const std::string& name, MatMul op, const Shape& a, const Shape& b) {
+  const auto add = [&](const std::string& name, const MatMul& op, const Shape& a, const Shape& b) {
     list.add("matmul_" + name, op, {list.random(a), list.random(b)}, kDifferentiable);
   };
   add("plain", {false, false}, {71, 20}, {20, 33});

@@ -30,7 +30,7 @@ class Listener final : public Observer {
 
  private:
   template <typename Callback, typename... Arguments>
-  void tell(Callback callback, const Arguments&... arguments) {
+  void tell(const Callback& callback, const Arguments&... arguments) {
     try {
       if (callback && !call.thrown) callback(arguments...);
     } catch (...) {

@@ -99,9 +99,15 @@ class Checker:
         variables = {} if size is None else {"ORTRAIN_MEASURED_SIZE": " ".join(map(str, size))}
         try:
             self.run(name, [TESTS, f"--gtest_filter={pattern}", f"--gtest_output=json:{results}"], seconds, variables)
-        except CheckFailedError:
+        except CheckFailedError as error:
             if not results.exists():
-                raise
+                # The results are written only at the end, so after a crash the log has to tell what got how far.
+                log = self.file_for(name, ".out")
+                printed = log.read_text(errors="replace") if log.exists() else ""
+                yield from (Row(test, "ok") for test in re.findall(r"^\[ +OK \] (\S+)", printed, re.MULTILINE))
+                begun = re.findall(r"^\[ RUN +\] (\S+)", printed, re.MULTILINE)
+                yield Row(begun[-1] if begun else name, "FAILED", str(error))
+                return
         suites = json.loads(results.read_text())["testsuites"]
         if not suites:
             raise CheckFailedError("there are no such tests")
@@ -121,8 +127,17 @@ class Checker:
             return
         # We ask for things that may be refused, such as peer access, and deal with the answer.
         options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        self.run(name, [program, *options, TESTS, f"--gtest_filter=Steps.OnOneDevice/{self.precision}"], 40)
-        yield Row(name, "ok")
+        if tool == "racecheck":
+            options += ["--kernel-name", "kns=ortrain"]
+        try:
+            self.run(name, [program, *options, TESTS, f"--gtest_filter=Steps.OnOneDevice/{self.precision}"], 40)
+        except CheckFailedError:
+            log = self.file_for(name, ".out")
+            if not log.exists() or "Device not supported" not in log.read_text(errors="replace"):
+                raise
+            yield Row(name, "skipped", "this machine does not allow it")
+        else:
+            yield Row(name, "ok")
 
     def our_step(self, size: Size) -> Iterator[Row]:
         model = str(self.logs / "unet.onnx")
@@ -135,14 +150,37 @@ class Checker:
         self.ours[size] = seconds, memory = result["step_seconds"], result["devices"][0]["planned_bytes"]
         yield Row(name, "ok", f"{figures(seconds, memory)}; predicted {1e3 * result['predicted_seconds']:.2f} ms")
 
+    def torch_command(self, size: Size, mode: str) -> list[str]:
+        device = "cpu" if self.rehearsal else "cuda"
+        return [sys.executable, str(HERE / "torch_step.py"), mode, device, self.precision, *map(str, size)]
+
+    def warm_compiler(self, sizes: list[Size]) -> list[subprocess.Popen[bytes]]:
+        """Fills torch.compile's cache while the tests run, which measure nothing."""
+        if importlib.util.find_spec("torch") is None:
+            return []
+        commands = (self.torch_command(size, "compiled") for size in sizes)
+        return [
+            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
+            for command in commands
+        ]
+
+    def end_warming(self, processes: list[subprocess.Popen[bytes]]) -> Iterator[Row]:
+        """Nothing else may use the GPU from here on."""
+        deadline = min(self.deadline, time.monotonic() + 45)
+        for process in processes:
+            try:
+                process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                yield Row("compiling for PyTorch", "skipped", "it took too long, and starts again below")
+
     def torch_step(self, size: Size, mode: str) -> Iterator[Row]:
         name = f"PyTorch {mode} {label(size)}"
         if importlib.util.find_spec("torch") is None:
             yield Row(name, "skipped", f"{sys.executable} has no PyTorch")
             return
-        device = "cpu" if self.rehearsal else "cuda"
-        command = [sys.executable, str(HERE / "torch_step.py"), mode, device, self.precision, *map(str, size)]
-        result = json.loads(self.run(name, command, 90).splitlines()[-1])
+        result = json.loads(self.run(name, self.torch_command(size, mode), 90).splitlines()[-1])
         detail = figures(result["seconds"], result["bytes"])
         if size not in self.ours:
             yield Row(name, "ok", detail)
@@ -157,10 +195,13 @@ class Checker:
         """The most telling first, in case time runs out. Each has a process, since a GPU's faults are sticky."""
         sizes = REHEARSAL_SIZES if self.rehearsal else SIZES
         yield "versions", self.versions()
+        warming = self.warm_compiler(sizes)
         for precision in ("fp32", "tf32", "bf16", "fp16"):
             yield f"kernels in {precision}", self.tests(f"Kernels.*/{precision}", 60)
-        for pattern in ("KernelParts.*", "KernelLimits.*", "Collectives.*", "Steps.*", "StepsOfAllKinds.*"):
+            yield f"steps in {precision}", self.tests(f"Steps.*/{precision}", 45)
+        for pattern in ("KernelParts.*", "KernelLimits.*", "Collectives.*", "StepsOfAllKinds.*"):
             yield pattern, self.tests(pattern, 90)
+        yield "compiling for PyTorch", self.end_warming(warming)
         for size in sizes:
             yield f"ortrain {label(size)}", self.our_step(size)
             yield f"PyTorch eager {label(size)}", self.torch_step(size, "eager")

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstring>
+#include <initializer_list>
 
 #include "backends/cuda/device/launch.cuh"
 
@@ -24,6 +25,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
 using Packet = Lanes<float, kPacket>;
 using Single = Lanes<double, 1>;  // For kernels that take any type.
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared.
 #define ORTRAIN_FOR_LANES(i, count) ORTRAIN_UNROLL for (int i = 0; (i) < (count); ++(i))
 
 template <typename L>
@@ -57,6 +59,15 @@ ORTRAIN_DEVICE void write(T* address, const T& value) {
   announce(address, sizeof(T), Access::write);
   *address = value;
 }
+
+#ifdef __CUDACC__
+// nvcc would split this store into four, since its words come from separate conversions.
+ORTRAIN_DEVICE void write(uint4* address, const uint4& value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+#endif
 
 template <typename T>
 ORTRAIN_DEVICE T* element(const Array& array, int64_t index) {
@@ -149,6 +160,69 @@ ORTRAIN_DEVICE void store(const Array& array, int64_t index, int /*count*/, cons
   write(element<uint16_t>(array, index), narrow(static_cast<float>(value[0]), array.dtype));
 }
 
+// The two ways for a kernel to reach its packets. This one takes any mix of types, counts and alignments; but each
+// access branches on those, so a thread has only one load under way at a time.
+struct AnyPackets {
+  static constexpr bool kRegular = false;
+
+  static ORTRAIN_DEVICE Packet load(const Array& array, int64_t index, int count) {
+    return cuda::load(array, index, count);
+  }
+  static ORTRAIN_DEVICE void store(const Array& array, int64_t index, int count, const Packet& values) {
+    cuda::store(array, index, count, values);
+  }
+  static ORTRAIN_DEVICE Packet load_parameters(const float* address, int count) { return load_floats(address, count); }
+};
+
+// For whole, aligned packets of one type, as nearly all of a U-Net's are. With no branches, loads go out together.
+template <DType kType>
+struct RegularPackets {
+  static constexpr bool kRegular = true;
+
+  static ORTRAIN_DEVICE Packet load(const Array& array, int64_t index, int /*count*/) {
+    if constexpr (kType == DType::f32) {
+      return load_parameters(element<float>(array, index), kPacket);
+    } else {
+      const auto bits =
+          same_bits<Sixteen<uint16_t>>(read(reinterpret_cast<const uint4*>(element<uint16_t>(array, index))));
+      Packet result;
+      ORTRAIN_FOR_LANES(i, kPacket) result[i] = widen(bits[i], kType);
+      return result;
+    }
+  }
+  static ORTRAIN_DEVICE void store(const Array& array, int64_t index, int /*count*/, const Packet& values) {
+    if constexpr (kType == DType::f32) {
+      const auto halves = same_bits<Lanes<uint4, 2>>(values);
+      ORTRAIN_FOR_LANES(i, 2) write(reinterpret_cast<uint4*>(element<float>(array, index)) + i, halves[i]);
+    } else {
+      Sixteen<uint16_t> bits;
+      ORTRAIN_FOR_LANES(i, kPacket) bits[i] = narrow(values[i], kType);
+      write(reinterpret_cast<uint4*>(element<uint16_t>(array, index)), same_bits<uint4>(bits));
+    }
+  }
+  static ORTRAIN_DEVICE Packet load_parameters(const float* address, int /*count*/) {
+    const auto* halves = reinterpret_cast<const uint4*>(address);
+    return same_bits<Packet>(Lanes<uint4, 2>{{read(halves), read(halves + 1)}});
+  }
+};
+
+// Calls launch(way) with RegularPackets if `may_be_regular`, the arrays that are not null have the first one's type,
+// and they and the parameters are aligned. Otherwise with AnyPackets.
+template <typename Launch>
+void choose_packets(bool may_be_regular, std::initializer_list<Array> arrays,
+                    std::initializer_list<const float*> parameters, Launch launch) {
+  const auto is_aligned = [](const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; };
+  const DType dtype = arrays.begin()->dtype;
+  for (const Array& array : arrays) {
+    may_be_regular = may_be_regular && (array.data == nullptr || (array.dtype == dtype && is_aligned(array.data)));
+  }
+  for (const float* parameter : parameters) may_be_regular = may_be_regular && is_aligned(parameter);
+  if (!may_be_regular) return launch(AnyPackets{});
+  if (dtype == DType::bf16) return launch(RegularPackets<DType::bf16>{});
+  if (dtype == DType::f16) return launch(RegularPackets<DType::f16>{});
+  launch(RegularPackets<DType::f32>{});
+}
+
 // Which packet of which row a thread has, where rows are `length` long and are not joined within a packet.
 template <int N = kPacket>
 struct RowPacket {
@@ -189,12 +263,13 @@ ORTRAIN_DEVICE int64_t index_in(const PixelBox& box, const Pixel& pixel) {
 }
 
 // An Affine's numbers for one packet of channels.
+template <typename Packets>
 struct AffineLanes {
   ORTRAIN_DEVICE AffineLanes(const Affine& affine, int64_t sample, int64_t channel, int count)
       : scale(splat<Packet>(1)), shift(splat<Packet>(0)), activation(affine.activation) {
     const int64_t index = sample * affine.sample_stride + channel;
-    if (affine.scale != nullptr) scale = load_floats(affine.scale + index, count);
-    if (affine.shift != nullptr) shift = load_floats(affine.shift + index, count);
+    if (affine.scale != nullptr) scale = Packets::load_parameters(affine.scale + index, count);
+    if (affine.shift != nullptr) shift = Packets::load_parameters(affine.shift + index, count);
   }
 
   ORTRAIN_DEVICE float linear(int i, float x) const { return x * scale[i] + shift[i]; }

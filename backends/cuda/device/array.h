@@ -8,8 +8,8 @@
 
 namespace ortrain::cuda {
 
-// Elements in a device's memory. The type is a run-time value: all threads branch on it alike, which costs a kernel
-// that waits for memory nothing, and one compiled kernel serves every mix of types.
+// Elements in a device's memory. The type is a run-time value, so that one compiled kernel can serve every mix of
+// types.
 struct Array {
   Array() = default;
   Array(const void* data, DType dtype) : data(static_cast<std::byte*>(const_cast<void*>(data))), dtype(dtype) {}

@@ -26,6 +26,7 @@ int64_t run_start(const PixelBox& inner, const PixelBox& outer) {
   return start;
 }
 
+template <typename Packets>
 struct MapChannels {
   static ORTRAIN_DEVICE void run(const MapWork& work, int64_t index) {
     const ChannelMap& map = work.map;
@@ -36,14 +37,14 @@ struct MapChannels {
     const int count = lanes_before(map.channels, at.first);
     auto result = splat<Packet>(0);
     if (source >= 0 && count > 0) {
-      const Packet x = load(map.source, source * map.source_pitch + at.first, count);
-      if (map.addend.data != nullptr) result = load(map.addend, target, count);
+      const Packet x = Packets::load(map.source, source * map.source_pitch + at.first, count);
+      if (map.addend.data != nullptr) result = Packets::load(map.addend, target, count);
       const int64_t sample = map.affine.sample_stride == 0 ? 0 : source / map.source_box.per_sample();
-      const AffineLanes affine(map.affine, sample, at.first, count);
+      const AffineLanes<Packets> affine(map.affine, sample, at.first, count);
       // Lanes past `count` are loaded as zeros, and so stay zeros.
       ORTRAIN_FOR_LANES(i, kPacket) result[i] = affine.activation(affine.linear(i, x[i]) + result[i]);
     }
-    store(map.target, target, at.count, result);
+    Packets::store(map.target, target, at.count, result);
   }
 };
 
@@ -53,13 +54,13 @@ struct SumsWork {
     // A thread adds in float, which stays exact enough only over a short run.
     constexpr int64_t kLongestRun = 256;
     constexpr int64_t kShortestRun = 8;
-    constexpr int64_t kBlocksToFillGpu = 528;
+    constexpr int64_t kBlocksToFillGpu = 792;  // Whole waves on an H100, at two or three blocks a multiprocessor.
     const int64_t packets = ceil_div(sums.channels, kPacket);
     columns = static_cast<int>(std::min<int64_t>(packets, 32));
     rows = kBlock / columns;
     tiles = ceil_div(packets, columns);
-    const int64_t wanted =
-        std::min(ceil_div(sums.pixels, rows * kShortestRun), ceil_div(kBlocksToFillGpu, tiles * sums.samples));
+    const int64_t wanted = std::min(ceil_div(sums.pixels, rows * kShortestRun),
+                                    std::max<int64_t>(1, kBlocksToFillGpu / (tiles * sums.samples)));
     slices = std::max(wanted, ceil_div(sums.pixels, rows * kLongestRun));
   }
 
@@ -74,6 +75,7 @@ struct SumsWork {
   }
 };
 
+template <typename Packets, bool kIsGradient>
 struct SumSlices {
   struct Shared {
     double sums[2][kPacket][kBlock];
@@ -91,10 +93,10 @@ struct SumSlices {
   };
 
   // Gives the values as they were stored, so that the statistics are those of what later kernels read.
-  static ORTRAIN_DEVICE Packet map_in_place(const Array& array, int64_t index, int count, const AffineLanes& affine,
-                                            Packet x) {
+  static ORTRAIN_DEVICE Packet map_in_place(const Array& array, int64_t index, int count,
+                                            const AffineLanes<Packets>& affine, Packet x) {
     ORTRAIN_FOR_LANES(i, kPacket) x[i] = affine.value(i, x[i]);
-    store(array, index, count, x);
+    Packets::store(array, index, count, x);
     if (array.dtype != DType::f32) {
       ORTRAIN_FOR_LANES(i, kPacket) x[i] = widen(narrow(x[i], array.dtype), array.dtype);
     }
@@ -110,33 +112,42 @@ struct SumSlices {
     const int count = lanes_before(sums.channels, channel);
     const int row = thread / work.columns;
     if (count <= 0 || row >= work.rows) return;
-    const bool is_gradient = sums.kind == ChannelSums::Kind::gradient;
-    const AffineLanes affine(sums.affine, place.sample, channel, count);
+    const AffineLanes<Packets> affine(sums.affine, place.sample, channel, count);
     auto origin = splat<Packet>(0);
     Packet plain = origin;
     Packet product = origin;
     int seen = 0;
-    for (int64_t pixel = place.slice * work.rows + row; pixel < sums.pixels; pixel += work.slices * work.rows) {
-      const int64_t index = (place.sample * sums.pixels + pixel) * sums.channels + channel;
-      Packet x = load(sums.x, index, count);
-      if (sums.kind == ChannelSums::Kind::moments_after_map) x = map_in_place(sums.x, index, count, affine, x);
+    const auto take = [&](int64_t index, Packet x, Packet g) {
+      if (!kIsGradient && sums.kind == ChannelSums::Kind::moments_after_map)
+        x = map_in_place(sums.x, index, count, affine, x);
       if (seen++ == 0) origin = x;
-      Packet g;
-      if (is_gradient) {
-        g = load(sums.dy, index, count);
-        ORTRAIN_FOR_LANES(i, kPacket) g[i] *= affine.derivative(i, x[i]);
-      } else {
-        ORTRAIN_FOR_LANES(i, kPacket) g[i] = x[i] - origin[i];
-      }
       ORTRAIN_FOR_LANES(i, kPacket) {
+        g[i] = kIsGradient ? g[i] * affine.derivative(i, x[i]) : x[i] - origin[i];
         plain[i] += g[i];
         product[i] += g[i] * (x[i] - origin[i]);
+      }
+    };
+    // Four loads are under way before the first is used. Past the end, the first pixel is loaded again and dropped.
+    constexpr int kAtOnce = !Packets::kRegular ? 1 : kIsGradient ? 2 : 4;
+    const int64_t step = work.slices * work.rows * sums.channels;
+    const int64_t end = (place.sample + 1) * sums.pixels * sums.channels;
+    int64_t index = (place.sample * sums.pixels + place.slice * work.rows + row) * sums.channels + channel;
+    for (; index < end; index += kAtOnce * step) {
+      Packet x[kAtOnce];
+      Packet dy[kAtOnce] = {};
+      ORTRAIN_FOR_LANES(k, kAtOnce) {
+        const int64_t at = index + k * step < end ? index + k * step : index;
+        x[k] = Packets::load(sums.x, at, count);
+        if (kIsGradient) dy[k] = Packets::load(sums.dy, at, count);
+      }
+      ORTRAIN_FOR_LANES(k, kAtOnce) {
+        if (index + k * step < end) take(index + k * step, x[k], dy[k]);
       }
     }
     ORTRAIN_FOR_LANES(i, kPacket) {
       const double k = origin[i];
-      shared.sums[0][i][thread] = is_gradient ? product[i] + k * plain[i] : plain[i] + seen * k;
-      shared.sums[1][i][thread] = is_gradient ? plain[i] : product[i] + k * (2.0 * plain[i] + seen * k);
+      shared.sums[0][i][thread] = kIsGradient ? product[i] + k * plain[i] : plain[i] + seen * k;
+      shared.sums[1][i][thread] = kIsGradient ? plain[i] : product[i] + k * (2.0 * plain[i] + seen * k);
     }
   }
 
@@ -196,20 +207,22 @@ struct JoinSlices {
   }
 };
 
+template <typename Packets>
 struct DifferentiateChannels {
   static ORTRAIN_DEVICE void run(const ChannelGradient& work, int64_t index) {
     const RowPacket<> at(index, work.channels);
     const int64_t position = at.row * work.channels + at.first;
-    const Packet x = load(work.x, position, at.count);
-    Packet dx = load(work.dy, position, at.count);
+    const Packet x = Packets::load(work.x, position, at.count);
+    Packet dx = Packets::load(work.dy, position, at.count);
     const int64_t sample = work.affine.sample_stride == 0 ? 0 : at.row / work.pixels;
-    const AffineLanes affine(work.affine, sample, at.first, at.count);
+    const AffineLanes<Packets> affine(work.affine, sample, at.first, at.count);
     ORTRAIN_FOR_LANES(i, kPacket) dx[i] *= affine.derivative(i, x[i]) * affine.scale[i];
     if (work.slope != nullptr) {
-      const AffineLanes statistics({work.slope, work.offset, work.affine.sample_stride}, sample, at.first, at.count);
+      const AffineLanes<Packets> statistics({work.slope, work.offset, work.affine.sample_stride}, sample, at.first,
+                                            at.count);
       ORTRAIN_FOR_LANES(i, kPacket) dx[i] += statistics.linear(i, x[i]);
     }
-    store(work.dx, position, at.count, dx);
+    Packets::store(work.dx, position, at.count, dx);
   }
 };
 
@@ -228,7 +241,12 @@ ChannelMap packed_map(Array source, Array target, const PixelBox& box, int64_t c
 
 void enqueue(const ChannelMap& map, cudaStream_t stream) {
   const MapWork work{map, run_start(map.target_box, map.source_box)};
-  launch_each<MapChannels>(work, map.target_box.count() * ceil_div(map.target_channels, kPacket), stream);
+  const bool whole_packets = (map.channels | map.target_channels | map.source_pitch | map.target_pitch) % kPacket == 0;
+  choose_packets(whole_packets, {map.source, map.target, map.addend}, {map.affine.scale, map.affine.shift},
+                 [&](auto way) {
+                   launch_each<MapChannels<decltype(way)>>(
+                       work, map.target_box.count() * ceil_div(map.target_channels, kPacket), stream);
+                 });
 }
 
 int64_t workspace_bytes(const ChannelSums& sums) {
@@ -237,13 +255,21 @@ int64_t workspace_bytes(const ChannelSums& sums) {
 
 void enqueue(const ChannelSums& sums, cudaStream_t stream) {
   const SumsWork work(sums);
-  launch_blocks<SumSlices>(work, sums.samples * work.slices * work.tiles, stream);
+  const int64_t blocks = sums.samples * work.slices * work.tiles;
+  choose_packets(sums.channels % kPacket == 0, {sums.x, sums.dy}, {sums.affine.scale, sums.affine.shift},
+                 [&](auto way) {
+                   if (sums.kind == ChannelSums::Kind::gradient)
+                     return launch_blocks<SumSlices<decltype(way), true>>(work, blocks, stream);
+                   launch_blocks<SumSlices<decltype(way), false>>(work, blocks, stream);
+                 });
   launch_blocks<JoinSlices>(work, ceil_div(sums.samples * 2 * sums.channels, JoinSlices::kColumns), stream);
 }
 
 void enqueue(const ChannelGradient& gradient, cudaStream_t stream) {
   const int64_t packets = gradient.samples * gradient.pixels * ceil_div(gradient.channels, kPacket);
-  launch_each<DifferentiateChannels>(gradient, packets, stream);
+  choose_packets(gradient.channels % kPacket == 0, {gradient.x, gradient.dy, gradient.dx},
+                 {gradient.affine.scale, gradient.affine.shift, gradient.slope, gradient.offset},
+                 [&](auto way) { launch_each<DifferentiateChannels<decltype(way)>>(gradient, packets, stream); });
 }
 
 }  // namespace ortrain::cuda

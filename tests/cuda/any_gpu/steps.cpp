@@ -10,7 +10,7 @@ UNetStep::UNetStep(const UNetOptions& net, int64_t batch, const Shape& size, con
   const ScratchFolder folder;
   write_unet(folder / "unet.onnx", net);
   Model model(folder / "unet.onnx");
-  BatchShape shape{.inputs = model.input_shapes(batch, size), .target = *model.output_size(size)};
+  BatchShape shape{.inputs = model.input_shapes(batch, size), .target = model.output_size(size)};
   shape.target->insert(shape.target->begin(), batch);
   shape.target->push_back(net.classes);
   graph_ = training_graph(model, shape, {.loss = {.terms = parse_loss(loss)}},

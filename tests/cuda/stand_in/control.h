@@ -17,6 +17,7 @@ struct Settings {
   bool peer_access = true;
   bool direct_copies_are_damaged = false;
   bool all_copies_between_gpus_are_damaged = false;
+  bool connecting_hangs = false;
   bool collectives_hang = false;
   bool collectives_report_errors = false;
 };

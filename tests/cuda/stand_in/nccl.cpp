@@ -171,6 +171,7 @@ void run(const std::vector<Call>& calls) {
 }
 
 void join(const std::vector<ncclComm*>& joining) {
+  if (!joining.empty() && machine().settings.connecting_hangs) std::this_thread::sleep_for(kPatience);
   for (ncclComm* communicator : joining) {
     const auto fellows = [&](auto condition) {
       return std::ranges::count_if(

@@ -198,7 +198,7 @@ cudaError_t cudaFreeHost(void* ptr) {
   return call([&] { release(ptr, true); });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned int flags) {
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned int flags, int /*priority*/) {
   return call([&] {
     demand(flags == cudaStreamNonBlocking, "a stream would wait for the default stream");
     Machine& all = machine();
