@@ -21,6 +21,7 @@ struct Placement {
   };
   std::vector<GeoTag> geo_tags;
   std::string nifti_header;
+  int64_t nifti_slice = 0;  // Where in that header's volume the image begins.
 };
 
 struct Image {
@@ -29,6 +30,7 @@ struct Image {
   float full_scale = 1;  // The stored value that means 1: 255, 65535, or 1 where nothing is scaled.
   std::vector<Colour> palette;
   bool integers = true;
+  bool one_bit = false;
   bool lossy = false;
   bool is_tensor = false;  // From a .npy file or from memory, and so meant for the model as it is.
   int64_t held_bytes = 0;  // What keeping it open takes.

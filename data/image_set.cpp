@@ -121,6 +121,8 @@ class SharedVolume {
     const Raster part = slice(volume->stored, index);
     image.stored = Raster(part.shape(), [volume, part](const Region& region, float* to) { part.read(region, to); });
     image.name += text(" (slice {})", index + 1);
+    image.placement =
+        std::make_shared<Placement>(Placement{.nifti_header = volume->placement->nifti_header, .nifti_slice = index});
     return image;
   }
 

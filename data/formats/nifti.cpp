@@ -31,7 +31,9 @@ enum Field {
   kIntercept = 116,
   kUnits = 123,
   kFormCodes = 252,
-  kForms = 256,
+  kForms = 256,  // They begin with the quaternion.
+  kQuaternionOrigin = 268,
+  kAffineRows = 280,
   kFormsEnd = 328,
   kMagicField = 344
 };
@@ -113,6 +115,22 @@ Pixels inflate(const std::filesystem::path& path, const Stream& stream, int64_t 
   return pixels;
 }
 
+// Moves the origin of both forms, the quaternion's and the affine one, to a slice of the source's volume.
+void move_origin(Header& header, const Header& source, int64_t slice) {
+  const double b = source.real(kForms);
+  const double c = source.real(kForms + 4);
+  const double d = source.real(kForms + 8);
+  const double a = std::sqrt(std::max(0.0, 1 - b * b - c * c - d * d));
+  const std::array direction = {2 * (b * d + a * c), 2 * (c * d - a * b), a * a + d * d - b * b - c * c};
+  const double spacing = source.real(kSpacing + 12) * (source.real(kSpacing) < 0 ? -1 : 1);
+  for (int axis = 0; axis < 3; ++axis) {
+    const int origin = kQuaternionOrigin + 4 * axis;
+    const int row = kAffineRows + 16 * axis;
+    header.set(origin, static_cast<float>(source.real(origin) + direction[axis] * spacing * slice));
+    header.set<float>(row + 12, source.real(row + 12) + source.real(row + 8) * slice);
+  }
+}
+
 std::string header_for(const Picture& picture) {
   Header header(std::string(kDataOffset, '\0'));
   header.set<int32_t>(0, kHeaderBytes);
@@ -135,6 +153,7 @@ std::string header_for(const Picture& picture) {
     for (int at = kSpacing; at < kSpacing + 16; at += 4) header.set(at, source.real(at));
     for (int at = kFormCodes; at < kForms; at += 2) header.set(at, source.integer(at));
     for (int at = kForms; at < kFormsEnd; at += 4) header.set(at, source.real(at));
+    if (picture.placement->nifti_slice > 0) move_origin(header, source, picture.placement->nifti_slice);
   }
   return header.bytes;
 }

@@ -36,8 +36,10 @@ class PngReader {
       passes = png_set_interlace_handling(png_);
       png_read_update_info(png_, info_);
     });
-    Image image{
-        .stored = constant(shape(), 0), .full_scale = static_cast<float>((1 << depth) - 1), .palette = palette()};
+    Image image{.stored = constant(shape(), 0),
+                .full_scale = static_cast<float>((1 << depth) - 1),
+                .palette = palette(),
+                .one_bit = depth == 1};
     if (!options.header_only) {
       Pixels pixels(shape(), {.bytes = depth == 16 ? 2 : 1, .big_endian = true});
       const int64_t height = shape().front();

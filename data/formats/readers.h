@@ -32,6 +32,8 @@ bool is_nifti(const std::filesystem::path& path);
 struct TiffPage {
   std::vector<uint64_t> directories;  // Their offsets. ImageJ stores each channel in one of its own.
   Shape shape;
+  // The offsets are of bare pixels instead, which the file's only directory describes.
+  bool bare = false;
 };
 std::vector<TiffPage> tiff_pages(const std::filesystem::path& path, const ReadOptions& options);
 // Pages of one shape, as [pages, H, W, C].

@@ -4,6 +4,7 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "runtime/error.h"
 #include "runtime/units.h"
 
 namespace ortrain::data {
@@ -33,15 +34,62 @@ int on_warning(TIFF* tiff, void* problem, const char* module, const char* format
                                                                     : 1;
 }
 
+using OpenOptions = std::unique_ptr<TIFFOpenOptions, void (*)(TIFFOpenOptions*)>;
+
+OpenOptions reporting_to(std::string& problem) {
+  OpenOptions options(TIFFOpenOptionsAlloc(), TIFFOpenOptionsFree);
+  TIFFOpenOptionsSetErrorHandlerExtR(options.get(), on_error, &problem);
+  TIFFOpenOptionsSetWarningHandlerExtR(options.get(), on_warning, &problem);
+  TIFFOpenOptionsSetMaxSingleMemAlloc(options.get(), 4 * kGiB);
+  return options;
+}
+
+// libtiff walks the chain of all directories to go to any but the first, which over a stack takes quadratic time. So it
+// is shown a header that names the wanted directory as the first.
+std::string header_leading_to(const InputFile& file, uint64_t directory) {
+  if (directory == 0) return "";
+  std::string header = file.first_bytes(8);
+  const bool big_endian = header.starts_with('M');
+  const int bytes = number_at(header, 2, 2, big_endian) == TIFF_VERSION_BIG ? 8 : 4;
+  header.resize(bytes);
+  for (int i = 0; i < bytes; ++i) header += static_cast<char>(directory >> 8 * (big_endian ? bytes - 1 - i : i));
+  return header;
+}
+
 }  // namespace
 
+tmsize_t TiffFile::View::read(thandle_t handle, void* bytes, tmsize_t count) {
+  View& view = *static_cast<View*>(handle);
+  if (view.position >= size(handle)) return 0;
+  count = std::min(count, static_cast<tmsize_t>(size(handle) - view.position));
+  try {
+    view.file->read(static_cast<int64_t>(view.position), bytes, count);
+  } catch (const Error&) {
+    return -1;  // An exception may not pass through libtiff.
+  }
+  if (view.position < view.header.size()) view.header.copy(static_cast<char*>(bytes), count, view.position);
+  view.position += count;
+  return count;
+}
+
+toff_t TiffFile::View::seek(thandle_t handle, toff_t offset, int whence) {
+  View& view = *static_cast<View*>(handle);
+  if (whence == SEEK_CUR) offset += view.position;
+  if (whence == SEEK_END) offset += size(handle);
+  return view.position = offset;
+}
+
 TiffFile::TiffFile(const std::filesystem::path& path, const char* mode) {
-  const std::unique_ptr<TIFFOpenOptions, void (*)(TIFFOpenOptions*)> options(TIFFOpenOptionsAlloc(),
-                                                                             TIFFOpenOptionsFree);
-  TIFFOpenOptionsSetErrorHandlerExtR(options.get(), on_error, &problem_);
-  TIFFOpenOptionsSetWarningHandlerExtR(options.get(), on_warning, &problem_);
-  TIFFOpenOptionsSetMaxSingleMemAlloc(options.get(), 4 * kGiB);
-  handle_.reset(TIFFOpenExt(path.c_str(), mode, options.get()));
+  handle_.reset(TIFFOpenExt(path.c_str(), mode, reporting_to(problem_).get()));
+}
+
+TiffFile::TiffFile(const InputFile& file, uint64_t directory) : view_{&file, header_leading_to(file, directory)} {
+  // Not mapped into memory, where every page that was read would count as the process's; offsets loaded on demand.
+  constexpr const char* kMode = "rmO";
+  const auto never_write = [](thandle_t, void*, tmsize_t) -> tmsize_t { return -1; };
+  const auto leave_open = [](thandle_t) { return 0; };
+  handle_.reset(TIFFClientOpenExt("TIFF", kMode, &view_, View::read, never_write, View::seek, leave_open, View::size,
+                                  nullptr, nullptr, reporting_to(problem_).get()));
 }
 
 std::vector<Placement::GeoTag> TiffFile::geo_tags() const {

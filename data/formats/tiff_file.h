@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "data/formats/bytes.h"
 #include "data/image.h"
 
 namespace ortrain::data {
@@ -12,6 +13,8 @@ namespace ortrain::data {
 class TiffFile {
  public:
   TiffFile(const std::filesystem::path& path, const char* mode);
+  // For reading, at the directory with that offset, or with 0 at the first. The file must outlive the handle.
+  TiffFile(const InputFile& file, uint64_t directory);
   TiffFile(const TiffFile&) = delete;
   TiffFile& operator=(const TiffFile&) = delete;
 
@@ -32,6 +35,18 @@ class TiffFile {
   void set_geo_tags(const std::vector<Placement::GeoTag>& tags) const;
 
  private:
+  // The file as libtiff sees it.
+  struct View {
+    const InputFile* file = nullptr;
+    std::string header;  // Stands in for the file's own.
+    uint64_t position = 0;
+
+    static tmsize_t read(thandle_t handle, void* bytes, tmsize_t count);
+    static toff_t seek(thandle_t handle, toff_t offset, int whence);
+    static toff_t size(thandle_t handle) { return static_cast<View*>(handle)->file->size(); }
+  };
+
+  View view_;
   std::string problem_;
   std::unique_ptr<TIFF, void (*)(TIFF*)> handle_{nullptr, TIFFClose};
 };

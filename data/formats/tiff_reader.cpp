@@ -7,6 +7,7 @@
 #include "data/formats/readers.h"
 #include "data/formats/tiff_file.h"
 #include "data/lru_cache.h"
+#include "data/words.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 
@@ -16,8 +17,6 @@ namespace {
 constexpr int64_t kCacheBytes = 24 * kMiB;
 constexpr int64_t kLongStripBytes = 4 * kMiB;  // Longer strips are decoded a part at a time.
 constexpr int64_t kMostBlockBytes = kGiB;
-// Not mapped into memory, where every page that was read would count as the process's; offsets loaded on demand.
-constexpr const char* kReadMode = "rmO";
 
 // How one directory stores its pixels. A block is a tile, a strip, or a part of a long strip, of one plane.
 struct Directory {
@@ -34,6 +33,7 @@ struct Directory {
   bool tiled = false;
   bool planar = false;
   bool as_rgba = false;  // A colour space that libtiff converts for us.
+  bool bare = false;     // `offset` is that of its pixels, which have no directory of their own.
   int64_t strip_rows = 0;
   int64_t block_rows = 0;
   int64_t block_columns = 0;
@@ -159,15 +159,18 @@ Block unpacked(const Block& packed, const Directory& directory) {
 class TiffReader {
  public:
   TiffReader(const std::filesystem::path& path, const std::vector<TiffPage>& pages, const ReadOptions& options)
-      : path_(path), tiff_(std::in_place, path, kReadMode), directories_a_page_(std::ssize(pages.front().directories)) {
-    require(tiff_->get() != nullptr);
+      : path_(path), file_(std::in_place, path), directories_a_page_(std::ssize(pages.front().directories)) {
     for (const TiffPage& page : pages) {
       for (uint64_t offset : page.directories) {
-        select(offset);
-        directories_.push_back(describe(*tiff_, path, options));
+        select(page.bare ? 0 : offset);
+        Directory& directory = directories_.emplace_back(describe(*tiff_, path, options));
+        if (!page.bare) continue;
+        directory.bare = true;
+        directory.offset = offset;
+        directory.type.big_endian = TIFFIsBigEndian(tiff_->get()) != 0;
       }
     }
-    select(first().offset);
+    if (!first().bare) select(first().offset);
   }
 
   const Directory& first() const { return directories_.front(); }
@@ -188,6 +191,7 @@ class TiffReader {
       }
     }
     tiff_.reset();
+    file_.reset();
     return bytes;
   }
 
@@ -253,14 +257,18 @@ class TiffReader {
   }
 
   void select(uint64_t offset) {
-    if (TIFFCurrentDirOffset(tiff_->get()) != offset) {
-      require(TIFFSetSubDirectory(tiff_->get(), offset) == 1);
+    if (selected_ != offset) {
+      selected_.reset();
+      tiff_.emplace(*file_, offset);
+      require(tiff_->get() != nullptr);
+      selected_ = offset;
       next_line_ = {-1, 0};
     }
     tiff_->forget_problem();
   }
 
   Block decode(const Directory& directory, int64_t plane, int64_t y, int64_t x) {
+    if (directory.bare) return read_bare(directory, y);
     select(directory.offset);
     if (directory.as_rgba) return decode_rgba(directory, y, x);
     TIFF* tiff = tiff_->get();
@@ -279,6 +287,13 @@ class TiffReader {
     }
     require(tiff_->problem().empty());
     return directory.is_packed() ? unpacked(block, directory) : block;
+  }
+
+  Block read_bare(const Directory& directory, int64_t y) const {
+    Block block(directory.block_bytes());
+    file_->read(static_cast<int64_t>(directory.offset) + y * directory.row_bytes(), block.data(),
+                std::min(directory.block_rows, directory.height - y) * directory.row_bytes());
+    return block;
   }
 
   // Compressed rows can only be reached from the start of their strip, or from the last one read.
@@ -313,7 +328,9 @@ class TiffReader {
   }
 
   std::filesystem::path path_;
+  std::optional<InputFile> file_;
   std::optional<TiffFile> tiff_;
+  std::optional<uint64_t> selected_;  // The directory that `tiff_` is open at.
   int64_t directories_a_page_;
   std::vector<Directory> directories_;
   std::mutex mutex_;
@@ -321,20 +338,61 @@ class TiffReader {
   std::pair<int64_t, int64_t> next_line_ = {-1, 0};  // Plane and row.
 };
 
-size_t imagej_channels(const TiffFile& tiff) {
+// A count such as "channels" in ImageJ's description; 1 if there is none.
+int64_t imagej_count(const TiffFile& tiff, std::string_view name) {
   const std::string_view description = tiff.field<const char*>(TIFFTAG_IMAGEDESCRIPTION, "");
-  constexpr std::string_view kKey = "\nchannels=";
-  const size_t at = description.find(kKey);
+  const std::string key = text("\n{}=", name);
+  const size_t at = description.find(key);
   if (!description.starts_with("ImageJ=") || at == std::string_view::npos) return 1;
-  return std::clamp<long>(std::strtol(&description[at] + kKey.size(), nullptr, 10), 1, 1024);
+  return std::max<int64_t>(std::strtol(description.data() + at + key.size(), nullptr, 10), 1);
+}
+
+// How many images of `values` each the description claims: ImageJ's, or that of a file that tifffile has truncated.
+double claimed_images(const TiffFile& tiff, int64_t values) {
+  const std::string_view description = tiff.field<const char*>(TIFFTAG_IMAGEDESCRIPTION, "");
+  constexpr std::string_view kShape = R"({"shape": [)";
+  if (!description.starts_with(kShape) || description.find(R"("truncated": true)") == std::string_view::npos)
+    return static_cast<double>(imagej_count(tiff, "images"));
+  double all = 1;
+  for (const std::string& side :
+       split_at(',', description.substr(kShape.size(), description.find(']') - kShape.size())))
+    all *= to_number<uint32_t>(side).value_or(1);
+  return all / static_cast<double>(values);
+}
+
+// Above 4 GB ImageJ writes one directory, and the pixels of all images one after another. Nothing for any other file.
+std::vector<TiffPage> bare_pages(const TiffFile& tiff, const std::filesystem::path& path, const ReadOptions& options,
+                                 const Shape& image_shape, int64_t channels) {
+  const Directory first = describe(tiff, path, options);
+  if (first.compression != COMPRESSION_NONE || first.tiled || first.as_rgba) return {};
+  const int64_t planes = first.planar ? first.channels : 1;
+  const double claimed = claimed_images(tiff, first.height * first.width * first.block_samples * planes);
+  const uint64_t start = TIFFGetStrileOffset(tiff.get(), 0);
+  const uint64_t size = InputFile(path).size();
+  const uint64_t bytes = first.height * ceil_div(first.width * first.block_samples * first.bits, 8) * planes;
+  const uint64_t room = start < size ? (size - start) / bytes : 0;
+  // Programs that save one slice of a stack often keep its description.
+  if (!(claimed >= 2) || room < 2) return {};
+  if (claimed > static_cast<double>(room))
+    fail_damaged(path, text("it claims {} images, but has room for {}", claimed, room));
+  if (planes > 1 || first.is_packed())
+    fail("'{}' is a stack with one directory, in a form that cannot be read. Save it with one a page.", path.string());
+  std::vector<TiffPage> pages;
+  for (int64_t image = 0; image < static_cast<int64_t>(claimed); ++image) {
+    if (image % channels == 0) pages.push_back({{}, {image_shape[0], image_shape[1], 0}, true});
+    pages.back().directories.push_back(start + image * bytes);
+    pages.back().shape[2] += image_shape[2];
+  }
+  return pages;
 }
 
 }  // namespace
 
 std::vector<TiffPage> tiff_pages(const std::filesystem::path& path, const ReadOptions& options) {
-  TiffFile tiff(path, kReadMode);
+  const InputFile file(path);
+  TiffFile tiff(file, 0);
   if (tiff.get() == nullptr) fail_damaged(path, tiff.problem());
-  const size_t directories_a_page = imagej_channels(tiff);
+  const int64_t directories_a_page = std::min<int64_t>(imagej_count(tiff, "channels"), 1024);
   std::vector<TiffPage> pages;
   Shape first_shape;
   for (bool more = true; more;) {
@@ -346,7 +404,7 @@ std::vector<TiffPage> tiff_pages(const std::filesystem::path& path, const ReadOp
       if (pages.empty()) first_shape = shape;
       // Slide scanners add smaller levels, a label and a thumbnail without marking them as such.
       if (pages.empty() || shape == first_shape) {
-        if (pages.empty() || pages.back().directories.size() == directories_a_page)
+        if (pages.empty() || std::ssize(pages.back().directories) == directories_a_page)
           pages.push_back({{}, {shape[0], shape[1], 0}});
         pages.back().directories.push_back(directory.offset);
         pages.back().shape[2] += shape[2];
@@ -361,6 +419,10 @@ std::vector<TiffPage> tiff_pages(const std::filesystem::path& path, const ReadOp
     if (more && TIFFReadDirectory(tiff.get()) != 1)
       fail_damaged(path, text("the page after page {} cannot be read", pages.size()));
   }
+  if (TIFFCurrentDirectory(tiff.get()) == 0) {
+    if (auto bare = bare_pages(tiff, path, options, first_shape, directories_a_page); !bare.empty())
+      pages = std::move(bare);
+  }
   if (pages.back().shape != pages.front().shape) fail_damaged(path, "its last page lacks channels");
   return pages;
 }
@@ -372,6 +434,7 @@ Image read_tiff(const std::filesystem::path& path, const std::vector<TiffPage>& 
   Image image{.stored = upright(stored, first.orientation),
               .full_scale = first.largest(),
               .integers = first.type.is_integer(),
+              .one_bit = first.bits == 1,
               .lossy = first.compression == COMPRESSION_JPEG || first.compression == COMPRESSION_OJPEG,
               .placement = std::make_shared<Placement>(Placement{.geo_tags = reader->tiff().geo_tags()})};
   if (stored.channels() == 1) image.palette = palette_of(reader->tiff(), first);

@@ -1,7 +1,9 @@
 #include <gif_lib.h>
-#include <tiffio.h>
 
+#include <bit>
+#include <chrono>
 #include <cmath>
+#include <cstring>
 #include <thread>
 
 #include "data/formats/readers.h"
@@ -37,38 +39,6 @@ const std::string kFortranNpy =
     npy("{'descr': '>i2', 'fortran_order': True, 'shape': (2, 2), }\n", "\0\1\0\2\0\3\xff\xff"s);
 
 std::string exif(int orientation) { return "II*\0\x08\0\0\0\1\0\x12\1\3\0\1\0\0\0"s + little(orientation, 4); }
-
-struct TiffRecipe {
-  uint32_t height, width;
-  int samples = 1, bits = 8, photometric = PHOTOMETRIC_MINISBLACK, compression = COMPRESSION_NONE;
-  bool planar = false;
-  int subfile = 0;
-};
-
-// One strip for each plane, whose bytes count up.
-void write_tiff(const fs::path& file, const std::vector<TiffRecipe>& pages) {
-  TIFF* tiff = TIFFOpen(file.c_str(), "w");
-  for (const TiffRecipe& page : pages) {
-    for (const auto& [tag, value] : std::vector<std::pair<int, int>>{{TIFFTAG_IMAGELENGTH, page.height},
-                                                                     {TIFFTAG_IMAGEWIDTH, page.width},
-                                                                     {TIFFTAG_ROWSPERSTRIP, page.height},
-                                                                     {TIFFTAG_SAMPLESPERPIXEL, page.samples},
-                                                                     {TIFFTAG_BITSPERSAMPLE, page.bits},
-                                                                     {TIFFTAG_PHOTOMETRIC, page.photometric},
-                                                                     {TIFFTAG_COMPRESSION, page.compression},
-                                                                     {TIFFTAG_PLANARCONFIG, page.planar ? 2 : 1},
-                                                                     {TIFFTAG_SUBFILETYPE, page.subfile}}) {
-      TIFFSetField(tiff, tag, value);
-    }
-    std::vector<uint8_t> bytes(TIFFStripSize(tiff));
-    for (uint32_t strip = 0; strip < TIFFNumberOfStrips(tiff); ++strip) {
-      for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = (strip * bytes.size() + i) % 251;
-      TIFFWriteEncodedStrip(tiff, strip, bytes.data(), std::ssize(bytes));
-    }
-    TIFFWriteDirectory(tiff);
-  }
-  TIFFClose(tiff);
-}
 
 void write_gif(const fs::path& file) {
   const GifColorType colours[] = {{0, 0, 0}, {255, 0, 0}};
@@ -138,6 +108,69 @@ TEST_F(Formats, TiffPagesAreSamplesOrAVolumeButAPyramidIsOneImage) {
   EXPECT_EQ(open_one(folder_ / "stack.tif", {.rank = 5}).stored.shape(), (Shape{3, 4, 6, 1}));
   write_tiff(folder_ / "pyramid.tif", {{4, 6}, {.height = 2, .width = 3, .subfile = FILETYPE_REDUCEDIMAGE}});
   EXPECT_EQ(open_images(folder_ / "pyramid.tif", {}).size(), 1);
+}
+
+TEST_F(Formats, SignedTiffsAreScaledAsUnsignedOnesAre) {
+  write_tiff(folder_ / "a.tif", {{.height = 1, .width = 256, .format = SAMPLEFORMAT_INT}});
+  EXPECT_EQ(floats_of(values_of(open_one(folder_ / "a.tif")))[128], -128 / 255.F);
+  write_tiff(folder_ / "a.tif", {{.height = 1, .width = 1, .bits = 16, .format = SAMPLEFORMAT_INT}});
+  EXPECT_EQ(floats_of(values_of(open_one(folder_ / "a.tif"))), Floats{256 / 65535.F});
+}
+
+TEST_F(Formats, APageOfALongStackOpensAsQuicklyAsOneOfAShortStack) {
+  const auto seconds = [&](size_t pages) {
+    write_tiff(folder_ / "a.tif", std::vector<TiffRecipe>(pages, {1, 1}));
+    const Item last = open_images(folder_ / "a.tif", {}).back();
+    double least = INFINITY;
+    for (int trial = 0; trial < 20; ++trial) {
+      const auto began = std::chrono::steady_clock::now();
+      last.open();
+      least = std::min(least, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+    }
+    return least;
+  };
+  EXPECT_LT(seconds(2000), 5 * seconds(2));
+}
+
+TEST_F(Formats, LaterPagesAreFoundInEitherByteOrderAndInBigTiff) {
+  for (const char* mode : {"wl", "wb", "wl8", "wb8"}) {
+    write_tiff(folder_ / "a.tif", {{1, 2}, {.height = 1, .width = 2, .photometric = PHOTOMETRIC_MINISWHITE}}, mode);
+    EXPECT_EQ(floats_of(open_one(folder_ / "a.tif", {.rank = 5}).stored), (Floats{0, 1, 255, 254})) << mode;
+  }
+}
+
+TEST_F(Formats, AStackWithOneDirectoryIsReadWhole) {
+  const auto stack = [&](const std::string& description) {
+    const auto tag = [](int name, int type, int count, int value) {
+      return little(name, 2) + little(type, 2) + little(count, 4) + little(value, 4);
+    };
+    const int size = static_cast<int>(description.size()) + 1;
+    constexpr int kEnd = 8 + 2 + 7 * 12 + 4;
+    return file_of("II*\0"s + little(8, 4) + little(7, 2) + tag(256, 4, 1, 2) + tag(257, 4, 1, 1) + tag(258, 3, 1, 8) +
+                   tag(262, 3, 1, 1) + tag(270, 2, size, kEnd) + tag(273, 4, 1, kEnd + size) + tag(279, 4, 1, 2) +
+                   little(0, 4) + description + "\0\1\2\3\4\5\6\7\10"s);
+  };
+  EXPECT_EQ(floats_of(open_images(stack("ImageJ=1\nimages=4\n"), {}).at(3).open().stored), (Floats{7, 8}));
+  EXPECT_EQ(floats_of(open_one(stack("ImageJ=1\nimages=4\nchannels=2\n"), {.rank = 5}).stored),
+            (Floats{1, 3, 2, 4, 5, 7, 6, 8}));
+  EXPECT_EQ(open_images(stack(R"({"shape": [4, 1, 2], "truncated": true})"), {}).size(), 4);
+  expect_error([&] { open_images(stack("ImageJ=1\nimages=5\n"), {}); }, {"5 images"});
+}
+
+TEST_F(Formats, ASliceOfANiftiVolumeKeepsItsPlace) {
+  constexpr int kSliceSpacing = 88, kQuaternionB = 256, kQuaternionOriginZ = 276, kAffineZ = 320, kAffineOriginZ = 324;
+  save(folder_ / "a.nii", Tensor({3, 1, 1, 1}));
+  std::string volume = content_of(folder_ / "a.nii");
+  for (const auto& [at, value] :
+       {std::pair{kSliceSpacing, 2.F}, {kQuaternionB, 1.F}, {kAffineZ, -2.F}, {kAffineOriginZ, 10.F}})
+    std::memcpy(&volume[at], &value, sizeof value);
+  const Image last = open_images(file_of(volume), {}).back().open();
+  save(folder_ / "b.nii", Tensor({1, 1, 1}), {.rendering = Rendering::values, .placement = last.placement});
+  const auto real = [header = content_of(folder_ / "b.nii")](int at) {
+    return std::bit_cast<float>(static_cast<uint32_t>(number_at(header, at, 4)));
+  };
+  EXPECT_EQ(real(kQuaternionOriginZ), -4);
+  EXPECT_EQ(real(kAffineOriginZ), 6);
 }
 
 TEST_F(Formats, AHugeCompressedStripIsReadInPartsAndInAnyOrder) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <tiffio.h>
 
 #include <fstream>
 #include <sstream>
@@ -41,6 +42,43 @@ inline std::vector<std::string> save(const std::filesystem::path& file, const Te
 inline void save_row(const std::filesystem::path& file, Floats levels, int64_t channels = 1) {
   for (float& level : levels) level /= 255;
   save(file, Tensor({1, std::ssize(levels) / channels, channels}, levels));
+}
+
+struct TiffRecipe {
+  uint32_t height, width;
+  int samples = 1, bits = 8, photometric = PHOTOMETRIC_MINISBLACK, compression = COMPRESSION_NONE;
+  bool planar = false;
+  int subfile = 0;
+  int format = SAMPLEFORMAT_UINT;
+  const char* description = "";
+};
+
+// One strip for each plane, whose bytes count up.
+inline void write_tiff(const std::filesystem::path& file, const std::vector<TiffRecipe>& pages,
+                       const char* mode = "w") {
+  TIFF* tiff = TIFFOpen(file.c_str(), mode);
+  for (const TiffRecipe& page : pages) {
+    for (const auto& [tag, value] : std::vector<std::pair<int, int>>{{TIFFTAG_IMAGELENGTH, page.height},
+                                                                     {TIFFTAG_IMAGEWIDTH, page.width},
+                                                                     {TIFFTAG_ROWSPERSTRIP, page.height},
+                                                                     {TIFFTAG_SAMPLESPERPIXEL, page.samples},
+                                                                     {TIFFTAG_BITSPERSAMPLE, page.bits},
+                                                                     {TIFFTAG_PHOTOMETRIC, page.photometric},
+                                                                     {TIFFTAG_COMPRESSION, page.compression},
+                                                                     {TIFFTAG_PLANARCONFIG, page.planar ? 2 : 1},
+                                                                     {TIFFTAG_SUBFILETYPE, page.subfile}}) {
+      TIFFSetField(tiff, tag, value);
+    }
+    TIFFSetField(tiff, TIFFTAG_SAMPLEFORMAT, page.format);
+    TIFFSetField(tiff, TIFFTAG_IMAGEDESCRIPTION, page.description);
+    std::vector<uint8_t> bytes(TIFFStripSize(tiff));
+    for (uint32_t strip = 0; strip < TIFFNumberOfStrips(tiff); ++strip) {
+      for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = (strip * bytes.size() + i) % 251;
+      TIFFWriteEncodedStrip(tiff, strip, bytes.data(), std::ssize(bytes));
+    }
+    TIFFWriteDirectory(tiff);
+  }
+  TIFFClose(tiff);
 }
 
 inline Image open_one(const std::filesystem::path& file, const Layout& layout = {}) {
