@@ -124,6 +124,24 @@ std::string ClassMap::name_of(int index) const {
   return text("class {}", index);
 }
 
+ClassMap ClassMap::by_colours() const {
+  ClassMap result{.classes = classes, .nearest = nearest, .palette_colours = true};
+  std::vector<std::vector<Range>> colours(classes.size());
+  for (const auto& [label, colour] : palette) {
+    const int index = class_of(label);
+    if (index >= 0) colours[index].push_back({colour, colour + 1});
+    if (index == kIgnored) result.ignored.push_back(colour);
+  }
+  for (size_t index = 0; index < classes.size(); ++index) {
+    if (!colours[index].empty()) result.classes[index].labels = colours[index];
+  }
+  for (const Label label : ignored) {
+    const bool is_free = result.class_of(label) == kUnknown;
+    if (label >= kFirstColour || (is_free && !palette.contains(label))) result.ignored.push_back(label);
+  }
+  return result;
+}
+
 std::string ClassMap::describe() const {
   std::vector<std::string> parts;
   for (int index = 0; index < classes.size(); ++index)
@@ -138,13 +156,15 @@ std::string ClassMap::serialise() const {
     entries.push_back((entry.name.empty() ? "" : entry.name + "=") + format_labels(entry));
   std::vector<std::string> labels;
   for (Label label : ignored) labels.push_back(format_label(label));
-  return text("{};{};{};{};{}", kVersion, listing(entries, SIZE_MAX), listing(labels, SIZE_MAX),
-              nearest ? "nearest" : "exact", palette_colours ? "colours" : "indices");
+  std::vector<std::string> colours;
+  for (const auto& [label, colour] : palette) colours.push_back(text("{}={}", label, format_label(colour)));
+  return text("{};{};{};{};{};{}", kVersion, listing(entries, SIZE_MAX), listing(labels, SIZE_MAX),
+              nearest ? "nearest" : "exact", palette_colours ? "colours" : "indices", listing(colours, SIZE_MAX));
 }
 
 ClassMap ClassMap::deserialise(std::string_view stored) {
   const std::vector<std::string> parts = split_at(';', stored);
-  if (parts.size() != 5 || parts[0] != kVersion) {
+  if (parts.size() < 5 || parts.size() > 6 || parts[0] != kVersion) {
     fail(
         "the class map in the model's metadata is damaged, or from a newer version of ortrain. Give --classes, or "
         "update.");
@@ -153,6 +173,10 @@ ClassMap ClassMap::deserialise(std::string_view stored) {
   for (const std::string& label : split_at(',', parts[2])) map.ignored.push_back(parse_label(label));
   map.nearest = parts[3] == "nearest";
   map.palette_colours = parts[4] == "colours";
+  for (const std::string& entry : split_at(',', parts.size() > 5 ? parts[5] : "")) {
+    const size_t equals = entry.find('=');
+    map.palette[parse_label(entry.substr(0, equals))] = parse_label(entry.substr(equals + 1));
+  }
   return map;
 }
 

@@ -34,11 +34,16 @@ struct ClassMap {
   std::vector<Label> ignored;
   bool nearest = false;          // Masks are lossy or smoothed: an unknown label counts as the closest known one.
   bool palette_colours = false;  // Palettes differ between files, so their colours count and not their indices.
+  // The colours of labels that are palette indices, by which the same masks are known in RGB or another palette.
+  std::map<Label, Label> palette;
 
   // The class of a label, kIgnored or kUnknown.
   int class_of(Label label) const;
   Label label_for(int index) const;
   std::string name_of(int index) const;  // The given name, or "class 2".
+
+  // The same classes, with the colours of `palette` in place of its indices.
+  ClassMap by_colours() const;
 
   // For people: "0 -> class 0, 127 -> class 1, 255 ignored".
   std::string describe() const;

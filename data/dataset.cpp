@@ -87,6 +87,12 @@ Sets open_pairs(const fs::path& images, const fs::path& targets, const DatasetOp
          targets.string(), lone, pairing.pairs.empty() ? "" : ", or leave these out with --skip-unpaired");
   }
   Sets sets;
+  if (pairing.guessed) {
+    sets.warnings.push_back(
+        text("no image is named like a mask, so the pairs are a guess: '{}' goes with '{}', for example. If that is "
+             "wrong, give an image and its mask the same name.",
+             pairing.pairs.front().first.string(), pairing.pairs.front().second.string()));
+  }
   if (!lone.empty()) sets.warnings.push_back("unpaired files are left out." + lone);
   for (const auto& [image_file, target_file] : pairing.pairs) {
     ImageSet image_items = open_images(image_file, options.input);
@@ -170,6 +176,8 @@ class Dataset::Pairs {
         std::min(findings.target_bytes, std::max(options.cache_bytes / 3, findings.largest_target_bytes));
     if (options.masks && findings.masks.holds_probabilities()) {
       probability_scale_ = findings.masks.probability_scale();
+      if (!options.classes.empty() || !options.ignore_label.empty())
+        fail("the masks hold probabilities, and no labels for --classes or --ignore-label. Leave those out.");
     } else if (options.masks) {
       map_classes(findings.masks);
     }

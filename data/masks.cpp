@@ -1,6 +1,7 @@
 #include "data/masks.h"
 
 #include <cmath>
+#include <set>
 
 #include "data/words.h"
 #include "runtime/error.h"
@@ -13,6 +14,17 @@ using Counts = MaskSurvey::Counts;
 constexpr int64_t kPiece = 1 << 16;
 constexpr size_t kMostLabels = 70000;  // All that 16 bits hold. A photograph given as a mask stops counting here.
 constexpr int64_t kJpegNoise = 40;     // Labels closer than this are one in a lossy mask.
+
+bool is_colour(Label label) { return label >= kFirstColour; }
+bool is_black_and_white(const Image& mask) {
+  return mask.one_bit && mask.palette.empty() && mask.stored.channels() == 1;
+}
+
+// What the white of a 1-bit mask stands for.
+Label white_of(const ClassMap& map) {
+  if (map.class_of(255) >= 0) return 255;
+  return map.class_of(1) >= 0 ? 1 : map.label_for(static_cast<int>(map.classes.size()) - 1);
+}
 
 // How a pixel of a mask is read as a label.
 class Labeller {
@@ -76,7 +88,7 @@ std::string list_labels(const Counts& counts) {
 
 // Grey levels by value and colours by their red, green and blue, with grey among them.
 void rank(std::vector<Label>& labels) {
-  if (std::ranges::any_of(labels, [](Label label) { return label >= kFirstColour; })) {
+  if (std::ranges::any_of(labels, is_colour)) {
     std::ranges::sort(labels, {}, colour_of);
   } else {
     std::ranges::sort(labels);
@@ -108,6 +120,37 @@ const Counts::value_type* first_unknown(const Counts& counts, const ClassMap& ma
   return found == counts.end() ? nullptr : &*found;
 }
 
+// Going to the closest class is for noise and edges, and not for a frequent value that is far from every class.
+const Counts::value_type* first_stray_peak(const Counts& counts, const ClassMap& map) {
+  ClassMap exact = map;
+  exact.nearest = false;
+  for (const Label peak : peaks(counts, map.classes.size())) {
+    const int index = map.class_of(peak);
+    if (index >= 0 && exact.class_of(peak) != index && distance(peak, map.label_for(index)) > kJpegNoise)
+      return &*counts.find(peak);
+  }
+  return nullptr;
+}
+
+// Arrays hold class numbers, whatever values the pictures had that a model learnt from.
+void add_class_numbers(ClassMap& map, const Counts& counts) {
+  const auto is_class_number = [&](Label label) {
+    const int index = map.class_of(label);
+    if (index == ClassMap::kUnknown) return label >= 0 && label < std::ssize(map.classes);
+    return index == label || index == ClassMap::kIgnored;
+  };
+  if (!std::ranges::all_of(labels_of(counts), is_class_number)) return;
+  for (const Label label : labels_of(counts)) {
+    if (map.class_of(label) == ClassMap::kUnknown) map.classes[label].labels.push_back({label, label + 1});
+  }
+}
+
+std::set<Label> colours_in(const std::map<Label, Label>& palette) {
+  std::set<Label> colours;
+  for (const auto& [index, colour] : palette) colours.insert(colour);
+  return colours;
+}
+
 [[noreturn]] void fail_too_many(const Counts& counts, int64_t channels) {
   const auto& [label, count] =
       *std::ranges::min_element(counts, {}, [](const auto& entry) { return entry.second.pixels; });
@@ -132,7 +175,8 @@ Span Span::of(const Raster& raster) {
   return span;
 }
 
-MaskSurvey::MaskSurvey(const Image& mask, int64_t channels) : lossy_(mask.lossy), full_scale_(mask.full_scale) {
+MaskSurvey::MaskSurvey(const Image& mask, int64_t channels)
+    : tensors_(mask.is_tensor), lossy_(mask.lossy), full_scale_(mask.one_bit ? 255 : mask.full_scale) {
   const int64_t stored = mask.stored.channels();
   const bool colour = stored == 3 && !mask.is_tensor && (mask.integers || channels != 3);
   if (stored != 1 && stored != channels && !colour) {
@@ -155,6 +199,10 @@ MaskSurvey::MaskSurvey(const Image& mask, int64_t channels) : lossy_(mask.lossy)
         if (value != std::floor(value)) labels = false;
       }
       if (!labels) return;
+      if (is_black_and_white(mask) && *pixel == 1) {
+        white_pixels_ += pixels;
+        return;
+      }
       tally(by_index_, by_index(pixel), pixels, mask.name);
       tally(by_colour_, by_colour(pixel), pixels, mask.name);
       if (!mask.palette.empty()) palette_[std::llround(*pixel)] = by_colour(pixel);
@@ -173,6 +221,8 @@ void MaskSurvey::add(const MaskSurvey& other) {
   for (const auto& [label, count] : other.by_colour_) tally(by_colour_, label, count.pixels, count.first_file);
   for (const auto& [index, colour] : other.palette_)
     palettes_differ_ |= palette_.emplace(index, colour).first->second != colour;
+  white_pixels_ += other.white_pixels_;
+  tensors_ |= other.tensors_;
   lossy_ |= other.lossy_;
   if (probabilities_in_.empty()) probabilities_in_ = other.probabilities_in_;
   span_.add(other.span_);
@@ -190,38 +240,64 @@ float MaskSurvey::probability_scale() const {
   return span_.high <= 1 ? 1 : full_scale_;
 }
 
+// Whether these masks have the colours of the palette that the map was made from, so that those say what is what.
+bool MaskSurvey::shows_palette_of(const ClassMap& map) const {
+  const std::set<Label> known = colours_in(map.palette);
+  const bool has_colours = labels_of(by_index_) != labels_of(by_colour_);
+  return (has_colours || first_unknown(by_index_, map) != nullptr) &&
+         std::ranges::all_of(labels_of(by_colour_), [&](Label colour) { return known.contains(colour); });
+}
+
+// What the options say, in the terms that these masks are read in: indices or colours. It may have no classes.
+ClassMap MaskSurvey::given_map(const DatasetOptions& options) const {
+  ClassMap map = options.class_map.value_or(ClassMap{});
+  if (std::ssize(map.classes) != std::max<int64_t>(2, options.target.channels)) map = {};
+  if (!options.classes.empty()) {
+    std::map<Label, Label> palette = std::move(map.palette);
+    map = ClassMap::parse(options.classes);
+    if (!map.palette_colours) map.palette = std::move(palette);
+  }
+  for (const std::string& word : split_at(',', options.ignore_label)) {
+    if (const Label label = parse_label(word); std::ranges::count(map.ignored, label) == 0)
+      map.ignored.push_back(label);
+  }
+  const bool by_colour = palettes_differ_ || std::ranges::any_of(labels_of(by_index_), is_colour) ||
+                         std::ranges::any_of(map.ignored, is_colour);
+  if (!map.palette.empty() && (by_colour || shows_palette_of(map))) return map.by_colours();
+  map.palette_colours |= by_colour;
+  return map;
+}
+
 ClassMap MaskSurvey::class_map(const DatasetOptions& options, std::vector<std::string>& warnings) const {
   const int64_t channels = options.target.channels;
   const size_t classes = std::max<int64_t>(2, channels);
-  ClassMap map = !options.classes.empty() ? ClassMap::parse(options.classes) : options.class_map.value_or(ClassMap{});
-  if (!options.ignore_label.empty()) map.ignored.clear();
-  for (const std::string& label : split_at(',', options.ignore_label)) map.ignored.push_back(parse_label(label));
-  const auto is_colour = [](Label label) { return label >= kFirstColour; };
-  map.palette_colours |= palettes_differ_ || std::ranges::any_of(labels_of(by_index_), is_colour) ||
-                         std::ranges::any_of(map.ignored, is_colour);
+  const bool is_listed = !options.classes.empty();
+  ClassMap map = given_map(options);
   const Counts& found = counts(map.palette_colours);
-  map.nearest = lossy_ || (classes == 2 && options.classes.empty() && looks_smoothed(found, full_scale_));
-  const Counts::value_type* unknown = first_unknown(found, map);
+  const bool has_edges = looks_smoothed(found, full_scale_) || (map.nearest && found.size() > classes);
+  map.nearest = lossy_ || (classes == 2 && !is_listed && has_edges);
+  if (map.classes.empty()) map = inferred(map, channels, warnings);
+  if (map.classes.size() != classes) {
+    fail("--classes lists {} classes, but the model has {}. Join values of one class with +, as in 0,1+2.",
+         map.classes.size(), classes);
+  }
+  const bool is_indexed = !map.palette_colours && labels_of(by_index_) != labels_of(by_colour_);
+  if (is_indexed && map.palette.empty() && colours_in(palette_).size() == palette_.size()) map.palette = palette_;
+  if (tensors_ && !is_listed) add_class_numbers(map, found);
 
-  if (!options.classes.empty()) {
-    if (map.classes.size() != classes) {
-      fail("--classes lists {} classes, but the model has {}. Join values of one class with +, as in 0,1+2.",
-           map.classes.size(), classes);
-    }
-    if (unknown == nullptr) return map;
+  const Counts::value_type* unknown =
+      map.nearest && !is_listed ? first_stray_peak(found, map) : first_unknown(found, map);
+  if (unknown == nullptr) return map;
+  if (is_listed) {
     fail(
         "the mask '{}' holds the value {}, which --classes does not list (all values: {}). Add it, or give it to "
         "--ignore-label.",
         unknown->second.first_file, format_label(unknown->first), list_labels(found));
   }
-  if (map.classes.size() == classes && unknown == nullptr) return map;
-  ClassMap fresh = inferred(map, channels, warnings);
-  if (map.classes.size() == classes) {
-    warnings.push_back(text(
-        "'{}' holds the value {}, which the masks that the model learns from did not ({}). These masks are read as {}.",
-        unknown->second.first_file, format_label(unknown->first), map.describe(), fresh.describe()));
-  }
-  return fresh;
+  fail(
+      "the mask '{}' holds the value {}, which the masks that the model learns from did not ({}). Leave it out with "
+      "--ignore-label, or list the values of each class with --classes, joined by + as in 0,1+255.",
+      unknown->second.first_file, format_label(unknown->first), map.describe());
 }
 
 ClassMap MaskSurvey::inferred(ClassMap map, int64_t channels, std::vector<std::string>& warnings) const {
@@ -231,6 +307,7 @@ ClassMap MaskSurvey::inferred(ClassMap map, int64_t channels, std::vector<std::s
     return std::ranges::any_of(map.ignored,
                                [&](Label label) { return distance(label, entry.first) <= (lossy_ ? kJpegNoise : 0); });
   });
+  if (found.empty() && white_pixels_ > 0) found[0] = {};
   if (found.empty()) fail("every pixel of the masks is ignored. Check --ignore-label.");
   std::vector<Label> labels = map.nearest ? peaks(found, classes) : labels_of(found);
   rank(labels);
@@ -240,8 +317,8 @@ ClassMap MaskSurvey::inferred(ClassMap map, int64_t channels, std::vector<std::s
         "the masks are lossy or smoothed, so each pixel counts as the closest class. Exact masks train better.");
 
   map.classes.clear();
-  if (classes == 2 && labels.size() == 1)
-    labels = {0, labels[0] != 0 ? labels[0] : map.class_of(255) == ClassMap::kIgnored ? 1 : 255};
+  const Label likely_foreground = full_scale_ == 1 || map.class_of(255) == ClassMap::kIgnored ? 1 : 255;
+  if (classes == 2 && labels.size() == 1) labels = {0, labels[0] != 0 ? labels[0] : likely_foreground};
   if (std::ranges::all_of(labels, [&](Label label) { return label >= 0 && label < static_cast<Label>(classes); })) {
     map.classes = ClassMap::plain(classes).classes;
     return map;
@@ -263,16 +340,19 @@ std::vector<int64_t> MaskSurvey::count_pixels(const ClassMap& map) const {
     const int index = map.class_of(label);
     (index < 0 ? pixels.back() : pixels[index]) += count.pixels;
   }
+  const int white = map.class_of(white_of(map));
+  (white < 0 ? pixels.back() : pixels[white]) += white_pixels_;
   return pixels;
 }
 
 Raster classes_of(const Image& mask, const ClassMap& map) {
+  const std::optional<Label> white = is_black_and_white(mask) ? std::optional(white_of(map)) : std::nullopt;
   return mapped(
       mask.stored, 1,
-      [map, labeller = Labeller(mask, map.palette_colours), channels = mask.stored.channels(), name = mask.name](
+      [map, white, labeller = Labeller(mask, map.palette_colours), channels = mask.stored.channels(), name = mask.name](
           const float* from, float* to, int64_t pixels) {
         for_each_equal_run(from, pixels, channels, [&](const float* pixel, int64_t count) {
-          const int index = map.class_of(labeller(pixel));
+          const int index = map.class_of(white && *pixel == 1 ? *white : labeller(pixel));
           if (index == ClassMap::kUnknown) {
             fail("the mask '{}' holds the value {}, which belongs to no class. If the file has changed, start again.",
                  name, format_label(labeller(pixel)));

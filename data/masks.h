@@ -29,7 +29,8 @@ class MaskSurvey {
   // What probabilities are divided by.
   float probability_scale() const;
 
-  // From the options if they give one that fits, else from the labels found.
+  // From the options if they give one for as many classes, and then any other label is an Error. Else from the labels
+  // found.
   ClassMap class_map(const DatasetOptions& options, std::vector<std::string>& warnings) const;
   // The pixels of each class, and last those that are ignored.
   std::vector<int64_t> count_pixels(const ClassMap& map) const;
@@ -42,11 +43,15 @@ class MaskSurvey {
 
  private:
   const Counts& counts(bool palette_colours) const { return palette_colours ? by_colour_ : by_index_; }
+  ClassMap given_map(const DatasetOptions& options) const;
+  bool shows_palette_of(const ClassMap& map) const;
   ClassMap inferred(ClassMap map, int64_t channels, std::vector<std::string>& warnings) const;
 
   Counts by_index_;  // The two differ for palettes alone.
   Counts by_colour_;
   std::map<Label, Label> palette_;  // The colours of the indices in use.
+  int64_t white_pixels_ = 0;        // Of 1-bit masks. Their white is whatever the other masks use, and so is no label.
+  bool tensors_ = false;
   bool palettes_differ_ = false;
   bool lossy_ = false;
   std::string probabilities_in_;  // The first such file.

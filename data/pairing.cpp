@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "data/folded_name.h"
 #include "data/image_set.h"
 #include "data/words.h"
 #include "runtime/error.h"
@@ -23,13 +24,20 @@ bool is_number(const std::string& word) { return is_digit(word.front()); }
 bool is_mask_word(const std::string& word) { return std::ranges::count(kMaskWords, word) > 0; }
 bool is_role(const std::string& word) { return is_mask_word(word) || std::ranges::count(kImageWords, word) > 0; }
 
-Words whole_name(const std::filesystem::path& file) { return {lower_case(stem_of(file))}; }
+std::string name_of(const std::filesystem::path& file) { return folded_name(stem_of(file)); }
 
-// "Case-07b_0000.png" is case, 7, b. The ending is nnU-Net's mark of the first channel.
-Words words_of(const std::filesystem::path& file) {
-  std::string name = lower_case(stem_of(file));
+// The ending is nnU-Net's mark of the first channel, but may as well be the number of a first frame.
+std::string name_without_channel(const std::filesystem::path& file) {
+  std::string name = name_of(file);
   if (name.ends_with("_0000") && std::ranges::any_of(name.substr(0, name.size() - 5), is_digit))
     name.resize(name.size() - 5);
+  return name;
+}
+
+Words whole_name(const std::string& name) { return {name}; }
+
+// "case-07b" is case, 7, b.
+Words words_of(const std::string& name) {
   Words words;
   bool apart = true;
   for (char letter : name) {
@@ -45,17 +53,17 @@ Words words_of(const std::filesystem::path& file) {
   return words;
 }
 
-Words without_roles(const std::filesystem::path& file) {
-  Words words = words_of(file);
+Words without_roles(const std::string& name) {
+  Words words = words_of(name);
   // As in "01.png.mask.png".
   std::erase_if(
       words, [](const std::string& word) { return is_role(word) || word == "png" || word == "jpg" || word == "tif"; });
   return words;
 }
 
-Keys keys_of(const Files& files, Words (*key)(const std::filesystem::path&)) {
+Keys keys_of(const Files& files, std::string (*name)(const std::filesystem::path&), Words (*key)(const std::string&)) {
   Keys keys(files.size());
-  std::ranges::transform(files, keys.begin(), key);
+  std::ranges::transform(files, keys.begin(), [&](const std::filesystem::path& file) { return key(name(file)); });
   return keys;
 }
 
@@ -139,27 +147,35 @@ int64_t exactness(const std::filesystem::path& file) {
 
 Pairing pair_by_name(const Files& images, const Files& masks) {
   Matcher matcher(images, masks);
-  for (const auto key : {whole_name, without_roles}) matcher.match(keys_of(images, key), keys_of(masks, key));
-  if (matcher.result().pairs.empty() && !images.empty() && !masks.empty()) {
-    matcher.match(without_shared_words(keys_of(images, words_of)), without_shared_words(keys_of(masks, words_of)));
+  matcher.match(keys_of(images, name_of, whole_name), keys_of(masks, name_of, whole_name));
+  for (const auto name : {name_of, name_without_channel})
+    matcher.match(keys_of(images, name, without_roles), keys_of(masks, name, without_roles));
+  if (!matcher.result().pairs.empty() || images.empty() || masks.empty()) return matcher.result();
+
+  for (const auto name : {name_of, name_without_channel}) {
+    matcher.match(without_shared_words(keys_of(images, name, words_of)),
+                  without_shared_words(keys_of(masks, name, words_of)));
   }
-  return matcher.result();
+  Pairing guess = matcher.result();
+  guess.guessed = !guess.pairs.empty();
+  return guess;
 }
 
 std::pair<Files, Files> tell_masks_apart(const Files& files) {
   Files images;
   Files masks;
-  for (const auto& file : files) (std::ranges::any_of(words_of(file), is_mask_word) ? masks : images).push_back(file);
+  for (const auto& file : files)
+    (std::ranges::any_of(words_of(name_of(file)), is_mask_word) ? masks : images).push_back(file);
   if (!images.empty() && !masks.empty()) return {images, masks};
 
-  std::map<Words, int64_t> least;
+  std::map<std::string, int64_t> least;
   for (const auto& file : files) {
-    int64_t& rank = least.try_emplace(whole_name(file), INT64_MAX).first->second;
+    int64_t& rank = least.try_emplace(name_of(file), INT64_MAX).first->second;
     rank = std::min(rank, exactness(file));
   }
   images.clear();
   masks.clear();
-  for (const auto& file : files) (exactness(file) > least.at(whole_name(file)) ? masks : images).push_back(file);
+  for (const auto& file : files) (exactness(file) > least.at(name_of(file)) ? masks : images).push_back(file);
   return {images, masks};
 }
 

@@ -12,10 +12,12 @@ struct Pairing {
   std::vector<std::pair<std::filesystem::path, std::filesystem::path>> pairs;  // In the order of the images.
   Files lone_images;
   Files lone_masks;
+  bool guessed = false;  // No names were alike, so what those of each side share was left out.
 };
 
 // Equal names come first, whatever their case and extension; then names that are equal without words such as "img" and
-// "mask". If that pairs nothing, what all the names of each side have in common is left out.
+// "mask"; then without nnU-Net's "_0000" too. If that pairs nothing, what all the names of each side have in common is
+// left out.
 Pairing pair_by_name(const Files& images, const Files& masks);
 
 // The images and the masks of a folder that holds both: masks have such a word in their names, or else the more

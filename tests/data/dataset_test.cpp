@@ -28,6 +28,21 @@ TEST(Pairing, GoesByNameAndNeverByOrder) {
   expect_error([] { paired({"a.png", "a.jpg"}, {"a.png"}); }, {"a.jpg", "Rename"});
 }
 
+TEST(Pairing, AFirstFrameIsNoChannel) {
+  EXPECT_EQ(paired({"v1_0000.png", "v1_0001.png"}, {"v1_0000_mask.png", "v1_0001_mask.png"}),
+            "v1_0000.png>v1_0000_mask.png v1_0001.png>v1_0001_mask.png ");
+  EXPECT_EQ(pair_by_name({"v1_0000.png", "v1_0001.png"}, {"v1_0000_hand.png", "v1_0001_hand.png"}).pairs.size(), 2);
+}
+
+TEST(Pairing, NeitherCaseNorTheStorageOfAccentsMatters) {
+  const Pairing pairing =
+      pair_by_name({"Äa.png", "café.png", "Việt.png", "ЙОД.png", "Łe.png"},
+                   {"äa.png", "cafe\u0301_mask.png", "vie\u0323\u0302t.png", "и\u0306од.png", "łé.png"});
+  EXPECT_EQ(pairing.pairs.size(), 4);
+  EXPECT_EQ(pairing.lone_images, Files{"Łe.png"});
+  EXPECT_FALSE(pairing.guessed);
+}
+
 TEST(Pairing, TellsMasksApartInOneFolder) {
   EXPECT_EQ(tell_masks_apart({"a.png", "a_gt.png", "b.png"}).second, Files{"a_gt.png"});
   EXPECT_EQ(tell_masks_apart({"a.png", "a.jpg"}).second, Files{"a.png"});
@@ -36,6 +51,7 @@ TEST(Pairing, TellsMasksApartInOneFolder) {
 TEST(ClassMap, ParsesAndSurvivesStorage) {
   ClassMap map = ClassMap::parse("sky=0, 1-3+#ff0000, *");
   map.ignored = {255, -1};
+  map.palette = {{0, 0}, {1, label_of({0, 9, 0})}};
   EXPECT_EQ(map.class_of(3), 1);
   EXPECT_EQ(map.class_of(label_of({255, 0, 0})), 1);
   EXPECT_EQ(map.class_of(map.label_for(2)), 2);
@@ -81,13 +97,57 @@ TEST_F(Datasets, ValuesAreRankedOverTheWholeSet) {
   expect_error([&] { open(1, {.classes = "0,255"}); }, {"b.png", "127"});
 }
 
-TEST_F(Datasets, AKnownMapIsUsedAgainIfItFits) {
+TEST_F(Datasets, AKnownMapStandsAndAnUnknownValueIsAnError) {
   add("a.png", {0, 200});
   EXPECT_EQ(floats_of(open(3, {.class_map = ClassMap::parse("0,100,200")}).sample(0).target),
             (Floats{1, 0, 0, 0, 0, 1}));
-  const Dataset other = open(1, {.class_map = ClassMap::parse("0,1")});
-  EXPECT_EQ(floats_of(other.sample(0).target), (Floats{0, 1}));
-  EXPECT_TRUE(warns(other, "200"));
+  const ClassMap known = ClassMap::parse("200,255");
+  expect_error([&] { open(1, {.class_map = known}); }, {"a.png", "value 0", "--ignore-label", "--classes"});
+  EXPECT_EQ(open(1, {.ignore_label = "0", .class_map = known}).class_pixels(), (std::vector<int64_t>{1, 0}));
+}
+
+TEST_F(Datasets, NoiseGoesToTheClosestClassButAStrangeValueDoesNot) {
+  add("a.jpg", Floats(16, 255));
+  expect_error([&] { open(1, {.class_map = ClassMap::parse("0,1")}); }, {"value 255"});
+}
+
+TEST_F(Datasets, ArraysOfClassNumbersSuitAnyMap) {
+  const Dataset set(images_of(Tensor({1, 1, 2, 1}), {}), images_of(Tensor({1, 1, 2, 1}, {1, 0}), {}),
+                    {.target = {.channels = 1}, .class_map = ClassMap::parse("0,255")});
+  EXPECT_EQ(floats_of(set.sample(0).target), (Floats{1, 0}));
+}
+
+TEST_F(Datasets, PaletteMasksKeepTheirClassesInRgb) {
+  const Floats one_of_each = {1, 0, 0, 0, 1, 0, 0, 0, 1};
+  add("a.png", {0, 0, 0});
+  save(folder_ / "masks" / "a.png", Tensor({1, 3, 3}, one_of_each), {});
+  const ClassMap trained = ClassMap::deserialise(open(3).class_map()->serialise());
+  // Ranked by their red, these would swap classes 1 and 2.
+  add("a.png",
+      floats_of(mapped(values_of(open_one(folder_ / "masks" / "a.png")), 3,
+                       [](const float* from, float* to, int64_t pixels) {
+                         for (int64_t i = 0; i < 3 * pixels; ++i) to[i] = from[i] * 255;
+                       })),
+      3);
+  EXPECT_EQ(floats_of(open(3, {.class_map = trained}).sample(0).target), one_of_each);
+}
+
+TEST_F(Datasets, TheWhiteOfOneBitIsTheOtherMasksForeground) {
+  save_row(folder_ / "images" / "b.png", Floats(16));
+  add("a.png", {0, 0});
+  write_tiff(folder_ / "masks" / "b.tif", {{.height = 1, .width = 16, .bits = 1}});  // Only the last pixel is white.
+  for (const float foreground : {255, 1, 100}) {
+    add("a.png", {0, foreground});
+    EXPECT_EQ(open(1).class_pixels(), (std::vector<int64_t>{16, 2})) << foreground;
+    EXPECT_EQ(floats_of(open(1).sample(1).target).back(), 1);
+  }
+}
+
+TEST_F(Datasets, GuessedPairsAreToldOf) {
+  add("a.png", {0, 255});
+  EXPECT_FALSE(warns(open(1), "guess"));
+  std::filesystem::rename(folder_ / "masks" / "a.png", folder_ / "masks" / "zebra.png");
+  EXPECT_TRUE(warns(open(1), "guess") && warns(open(1), "zebra.png"));
 }
 
 TEST_F(Datasets, ColoursAreClasses) {
