@@ -19,6 +19,9 @@ struct Invocation {
   Console& console;
   const Options& options;
   const Arguments& arguments;
+
+  // Empty if there is none.
+  std::filesystem::path config() const { return arguments.contains("config") ? arguments.at("config").front() : ""; }
 };
 
 class Command {
@@ -28,6 +31,8 @@ class Command {
   virtual CommandHelp help() const = 0;
   // The options refer to the command's own members.
   virtual void declare(Options& options) = 0;
+  // May add arguments, before the options take their values.
+  virtual void complete(Arguments& /*arguments*/, const Options& /*options*/) const {}
   virtual void run(const Invocation& call) = 0;
 };
 

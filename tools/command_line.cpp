@@ -103,14 +103,6 @@ std::optional<Arguments> parse(const CommandHelp& help, const Options& options, 
   return arguments;
 }
 
-void add_from_file(Arguments& arguments, const Options& options) {
-  Arguments stored = read_option_file(arguments.at("config").front(), options);
-  // A length on the command line replaces the file's, in whichever unit.
-  if (arguments.contains("steps")) stored.erase("epochs");
-  if (arguments.contains("epochs")) stored.erase("steps");
-  arguments.merge(stored);
-}
-
 void run_command(Command& command, const Words& words, Streams streams) {
   Options options;
   command.declare(options);
@@ -121,7 +113,9 @@ void run_command(Command& command, const Words& words, Streams streams) {
   options.flag("json", "Print one JSON object, and nothing else, on the standard output", json).unrecorded();
   std::optional<Arguments> arguments = parse(command.help(), options, words, streams.out);
   if (!arguments) return;
-  if (arguments->contains("config")) add_from_file(*arguments, options);
+  if (arguments->contains("config"))
+    add_stored(*arguments, read_option_file(arguments->at("config").front(), options), options);
+  command.complete(*arguments, options);
   options.apply(*arguments);
   Console console(streams, json);
   command.run({console, options, *arguments});

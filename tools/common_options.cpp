@@ -85,8 +85,8 @@ void EngineArguments::declare_execution(Options& options) {
   options.value("threads", "N", "For all CPU devices together; 0 for every core", execution.threads);
 }
 
-std::unique_ptr<Engine> EngineArguments::open(Console& console, Observer& observer) const {
-  auto engine = std::make_unique<Engine>(model, load, execution, observer);
+std::unique_ptr<Engine> EngineArguments::open(Console& console) const {
+  auto engine = std::make_unique<Engine>(model, load, execution, console);
   if (!engine->leads()) console.mute();
   return engine;
 }
@@ -140,9 +140,12 @@ void declare_prediction(Options& options, PredictOptions& predict) {
 }
 
 void declare_result_files(Options& options, FileOptions& files) {
-  options.parsed("write", "WHAT", "masks, probabilities or values; by default masks, or values in a .npy file",
+  options.parsed("write", "WHAT",
+                 "masks, probabilities or values; by default masks, or values in a .npy file or from a model that was "
+                 "trained with mse or l1",
                  files.rendering, parse_rendering);
-  options.value("threshold", "P", "The probability above which one channel means foreground", files.threshold);
+  options.value("threshold", "P", "The probability above which one channel means foreground", files.threshold)
+      .by_default("0.5");
   options.flag("overlay", "Also write NAME_overlay.png: the classes in colour over the image", files.overlay);
 }
 
@@ -187,28 +190,38 @@ void declare_data(Options& options, DataOptions& data) {
 }
 
 void declare_objective(Options& options, Objective& objective) {
+  const Condition with_classes{"loss", "a --loss for masks, such as bce, ce or dice",
+                               [](Word sum) { return sum.empty() || Loss{parse_loss(sum)}.wants_classes(); }};
+  const Condition focal{"loss", "--loss focal",
+                        [](Word sum) { return !sum.empty() && Loss{parse_loss(sum)}.has(LossKind::focal); }};
   options.group("Loss");
   options.custom("loss", "SUM",
                  "bce, ce, dice, jaccard, focal, mse, l1, or a sum such as bce+0.5*dice; by default bce for one "
-                 "channel and ce for more",
+                 "channel and ce for more, but for eval and optimize what the model was trained with",
                  [&objective](Word sum) { objective.loss.terms = parse_loss(sum); });
-  options.value("class-weights", "LIST", "One a class; for one channel, background and foreground",
-                objective.loss.class_weights);
-  options.value("focal-gamma", "G", "The focal loss's exponent", objective.loss.focal_gamma);
+  options
+      .value("class-weights", "LIST", "One a class; for one channel, background and foreground",
+             objective.loss.class_weights)
+      .only_with(with_classes);
+  options.value("focal-gamma", "G", "The focal loss's exponent", objective.loss.focal_gamma).only_with(focal);
   options.value("output-weights", "LIST", "Deep supervision: the loss's weight on each output, such as 1,0.5,0.25",
                 objective.output_weights);
 }
 
 void declare_optimizer(Options& options, OptimizerOptions& optimizer) {
+  const Condition adam = Condition::one_of("optimizer", {"adam", "adamw"});
+  const Condition elementwise = Condition::one_of("optimizer", {"adam", "adamw", "sgd"});
   options.group("Optimizer");
   options.parsed("optimizer", "NAME", "adam, adamw or sgd; for `optimize` also lbfgs", optimizer.kind, parse_optimizer)
       .by_default("adam");
-  options.value("momentum", "M", "Of sgd", optimizer.momentum);
-  options.value("beta1", "B", "Of adam and adamw", optimizer.beta1);
-  options.value("beta2", "B", "Likewise", optimizer.beta2);
-  options.value("epsilon", "E", "Likewise", optimizer.epsilon);
-  options.value("weight-decay", "W", "By default 0.01 for adamw, else 0", optimizer.weight_decay);
-  options.value("clip-norm", "NORM", "Scale the gradients down to this L2 norm; 0 never does", optimizer.clip_norm);
+  options.value("momentum", "M", "Of sgd", optimizer.momentum).only_with(Condition::one_of("optimizer", {"sgd"}));
+  options.value("beta1", "B", "Of adam and adamw", optimizer.beta1).only_with(adam);
+  options.value("beta2", "B", "Likewise", optimizer.beta2).only_with(adam);
+  options.value("epsilon", "E", "Likewise", optimizer.epsilon).only_with(adam);
+  options.value("weight-decay", "W", "By default 0.01 for adamw, else 0", optimizer.weight_decay)
+      .only_with(elementwise);
+  options.value("clip-norm", "NORM", "Scale the gradients down to this L2 norm; 0 never does", optimizer.clip_norm)
+      .only_with(elementwise);
 }
 
 void declare_schedule(Options& options, Schedule& schedule, const std::string& period) {
@@ -217,10 +230,14 @@ void declare_schedule(Options& options, Schedule& schedule, const std::string& p
               parse_schedule)
       .by_default("constant");
   options.value("warmup", "STEPS", "Raise the rate evenly over the first steps", schedule.warmup_steps);
-  options.value("min-lr", "RATE", "The least that a schedule goes down to", schedule.least_rate);
-  options.value("lr-factor", "F", "What step and plateau multiply the rate by", schedule.factor);
-  options.value("lr-every", period, "Between the cuts of step", schedule.every);
-  options.value("lr-patience", period, "Without improvement that plateau bears", schedule.patience);
+  options.value("min-lr", "RATE", "The least that a schedule goes down to", schedule.least_rate)
+      .only_with(Condition::one_of("schedule", {"cosine", "poly", "step", "plateau"}));
+  options.value("lr-factor", "F", "What step and plateau multiply the rate by", schedule.factor)
+      .only_with(Condition::one_of("schedule", {"step", "plateau"}));
+  options.value("lr-every", period, "Between the cuts of step", schedule.every)
+      .only_with(Condition::one_of("schedule", {"step"}));
+  options.value("lr-patience", period, "Without improvement that plateau bears", schedule.patience)
+      .only_with(Condition::one_of("schedule", {"plateau"}));
 }
 
 }  // namespace ortrain

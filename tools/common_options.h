@@ -18,9 +18,8 @@ struct EngineArguments {
   void declare_repairs(Options& options);
   void declare_execution(Options& options);
 
-  // Mutes the console in a process that does not lead. `observer` may pass on to the console.
-  std::unique_ptr<Engine> open(Console& console, Observer& observer) const;
-  std::unique_ptr<Engine> open(Console& console) const { return open(console, console); }
+  // Mutes the console in a process that does not lead.
+  std::unique_ptr<Engine> open(Console& console) const;
 };
 
 // How to train, apart from where the data come from and where the run goes.

@@ -8,6 +8,7 @@
 
 #include "runtime/error.h"
 #include "runtime/units.h"
+#include "training/run_folder.h"
 
 namespace ortrain {
 namespace {
@@ -16,6 +17,12 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kLargestFile = kMiB;
 constexpr std::string_view kFactsTable = "run";
+// Of each pair only one may be given.
+constexpr std::pair<const char*, const char*> kRivals[] = {{"steps", "epochs"},
+                                                           {"resume", "overwrite"},
+                                                           {"val-split", "val-images"},
+                                                           {"val-split", "val-masks"},
+                                                           {"val-split", "val-input"}};
 
 void append_utf8(std::string& utf8, char32_t code) {
   const int tail = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
@@ -165,12 +172,27 @@ Arguments read_option_file(const fs::path& path, const Options& options) {
   return arguments;
 }
 
+void add_stored(Arguments& arguments, Arguments stored, const Options& options) {
+  const Arguments typed = arguments;
+  const auto is_typed = [&](const char* name) { return typed.contains(name) && typed.at(name).back() != "false"; };
+  for (const auto& [one, other] : kRivals) {
+    if (is_typed(one)) stored.erase(other);
+    if (is_typed(other)) stored.erase(one);
+  }
+  for (const Option& option : options.all()) {
+    if (option.condition && typed.contains(option.condition->option) && !options.has_effect(option, typed))
+      stored.erase(option.name);
+  }
+  arguments.merge(stored);
+}
+
 std::string format_option_file(const Options& options, const Arguments& arguments,
                                const std::vector<std::pair<std::string, std::string>>& facts) {
-  std::string file = "# Repeat this run with: ortrain train --config THIS-FILE --out FOLDER\n";
+  std::string file = text("{} --config THIS-FILE --out FOLDER\n", kOptionFileOpening);
   for (const Option& option : options.all()) {
     const auto given = arguments.find(option.name);
     if (!option.is_recorded || (given == arguments.end() && option.fallback.empty())) continue;
+    if (!options.has_effect(option, arguments)) continue;
     std::string values;
     for (const std::string& word : given == arguments.end() ? std::vector{option.fallback} : given->second) {
       values += (values.empty() ? "" : ", ") + toml_value(option, word);

@@ -83,6 +83,16 @@ std::pair<std::string, std::string> parse_assignment(const std::string& word) {
   return {word.substr(0, sign), word.substr(sign + 1)};
 }
 
+Condition Condition::one_of(const std::string& option, const std::vector<std::string>& values) {
+  std::string wanted;
+  for (const std::string& value : values) wanted += wanted.empty() ? text("--{} {}", option, value) : " or " + value;
+  return {option, wanted, [values](const std::string& value) { return std::ranges::count(values, value) > 0; }};
+}
+
+Condition Condition::given(const std::string& option) {
+  return {option, "--" + option, [](const std::string& value) { return !value.empty() && value != "false"; }};
+}
+
 Option& Option::set(bool& property) {
   property = true;
   return *this;
@@ -100,6 +110,11 @@ Option& Option::also(std::string other_name) {
 
 Option& Option::by_default(std::string value) {
   fallback = std::move(value);
+  return *this;
+}
+
+Option& Option::only_with(Condition needed) {
+  condition = std::move(needed);
   return *this;
 }
 
@@ -138,6 +153,13 @@ std::string Options::suggestion_for(const std::string& name) const {
   return guess.empty() ? "" : text(" Did you mean --{}?", guess);
 }
 
+bool Options::has_effect(const Option& option, const Arguments& arguments) const {
+  if (!option.condition) return true;
+  const auto given = arguments.find(option.condition->option);
+  return option.condition->holds(given != arguments.end() ? given->second.back()
+                                                          : find(option.condition->option)->fallback);
+}
+
 void Options::apply(const Arguments& arguments) const {
   for (const Option& option : options_) {
     if (option.is_required && !arguments.contains(option.name))
@@ -151,6 +173,10 @@ void Options::apply(const Arguments& arguments) const {
     } catch (const UsageError& error) {
       throw UsageError(text("{}: {}.", option.shown_name(), error.what()));
     }
+  }
+  for (const Option& option : options_) {
+    if (arguments.contains(option.name) && !has_effect(option, arguments))
+      fail("--{} has no effect without {}. Give that too, or leave it out.", option.name, option.condition->wanted);
   }
 }
 

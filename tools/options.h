@@ -42,6 +42,17 @@ void parse_value(const std::string& list, std::vector<T>& values) {
   for (const std::string& word : split_list(list)) parse_value(word, values.emplace_back());
 }
 
+// What another option must be for an option to have any effect.
+struct Condition {
+  std::string option;
+  std::string wanted;  // For people: "--schedule step".
+  // Of that option's value or default, which is empty if it has neither.
+  std::function<bool(const std::string&)> holds;
+
+  static Condition one_of(const std::string& option, const std::vector<std::string>& values);
+  static Condition given(const std::string& option);
+};
+
 struct Option {
   using Taker = std::function<void(const std::string&)>;
 
@@ -57,6 +68,7 @@ struct Option {
   bool is_repeatable = false;
   bool is_path = false;
   bool is_recorded = true;  // Whether it belongs in the file from which a run can be repeated.
+  std::optional<Condition> condition;
 
   Option& positional() { return set(is_positional).required(); }
   Option& required() { return set(is_required); }
@@ -65,6 +77,7 @@ struct Option {
   Option& unrecorded();
   Option& also(std::string other_name);
   Option& by_default(std::string value);
+  Option& only_with(Condition needed);
 
   std::string shown_name() const { return is_positional ? placeholder : "--" + name; }
 
@@ -104,7 +117,8 @@ class Options {
   const Option* find(const std::string& name) const;
   // " Did you mean --steps?", or nothing.
   std::string suggestion_for(const std::string& name) const;
-  // Hands every option its values.
+  bool has_effect(const Option& option, const Arguments& arguments) const;
+  // Hands every option its values. Throws an Error for one that would have no effect.
   void apply(const Arguments& arguments) const;
 
  private:

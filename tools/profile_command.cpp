@@ -2,6 +2,7 @@
 #include "runtime/error.h"
 #include "tools/common_options.h"
 #include "tools/profile_report.h"
+#include "training/input_guard.h"
 
 namespace ortrain {
 namespace {
@@ -21,7 +22,7 @@ class ProfileCommand final : public Command {
     options.value("batch", "N", "Samples at once, over all devices together", profile_.batch);
     options.parsed("mode", "NAME", "train, infer or optimize", profile_.work, parse_work).by_default("train");
     options.flag("run", "Also measure, on random data", run_);
-    options.value("steps", "N", "How many steps to measure", steps_);
+    options.value("steps", "N", "How many steps to measure", steps_).only_with(Condition::given("run"));
     options.flag("largest", "Also find the largest batch and image that fit at full speed", profile_.find_largest);
     options.value("out", "FILE", "Write a page with memory over the step and the streams' timeline", page_);
     options.value("trace", "FILE", "Write the timeline for Perfetto", trace_);
@@ -39,6 +40,11 @@ class ProfileCommand final : public Command {
 
   void run(const Invocation& call) override {
     if (steps_ < 1) fail("--steps must be at least 1.");
+    const InputGuard guard({engine_.model, call.config()});
+    guard.require_apart(page_);
+    guard.require_apart(trace_);
+    if (!page_.empty() && !trace_.empty() && weakly_canonical(absolute(page_)) == weakly_canonical(absolute(trace_)))
+      fail("--out and --trace are both '{}'. Give each a file of its own.", page_.string());
     profile_.runs = run_ ? steps_ : 0;
     const std::unique_ptr<Engine> engine = engine_.open(call.console);
     const Profile result = profile(*engine, profile_);

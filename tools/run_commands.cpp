@@ -40,6 +40,7 @@ class EvalCommand final : public Command {
   void run(const Invocation& call) override {
     Console& console = call.console;
     const std::unique_ptr<Engine> engine = engine_.open(console);
+    if (objective_.loss.terms.empty()) objective_.loss.terms = remembered_loss(*engine).terms;
     const Examples examples =
         open_examples(*engine, images_, masks_, further_, dataset_options(*engine, data_, objective_.loss));
     tell_classes(*engine, examples.pairs);
@@ -97,6 +98,7 @@ class InferCommand final : public Command {
   void run(const Invocation& call) override {
     const std::unique_ptr<Engine> engine = engine_.open(call.console);
     catch_stop_signals();
+    files_.other_inputs = {engine_.model, call.config()};
     const int64_t samples = predict_files(*engine, inputs_, predict_, files_);
     if (call.console.wants_json()) return call.console.print_json(written_json(files_.out, "samples", samples));
     call.console.say(text("{}: {} predicted", files_.out.string(), samples));
@@ -137,7 +139,8 @@ class OptimizeCommand final : public Command {
     options.value("steps", "N", "Updates", optimize_.steps);
     options.value("lr", "RATE", "The learning rate; by default 0.01, or 1 for lbfgs", rate_);
     declare_schedule(options, optimize_.schedule, "STEPS");
-    options.value("history", "N", "Steps that lbfgs remembers, at two copies of the input each", optimize_.history);
+    options.value("history", "N", "Steps that lbfgs remembers, at two copies of the input each", optimize_.history)
+        .only_with(Condition::one_of("optimizer", {"lbfgs"}));
     options.value("checkpoint-every", "STEPS", "Write --out this often; 0 for only at the end",
                   optimize_.checkpoint_every);
     engine_.declare_execution(options);
@@ -146,7 +149,14 @@ class OptimizeCommand final : public Command {
   void run(const Invocation& call) override {
     Console& console = call.console;
     optimize_.schedule.rate = rate_.value_or(optimize_.optimizer.kind == OptimizerKind::lbfgs ? 1 : 0.01);
+    optimize_.other_inputs = {engine_.model, call.config()};
+    for (const char* name : {"classes", "ignore-label", "skip-unpaired", "class-weights", "output-weights"}) {
+      if (optimize_.targets.empty() && call.arguments.contains(name))
+        fail("--{} has no effect without --targets. Give that too, or leave it out.", name);
+    }
     const std::unique_ptr<Engine> engine = engine_.open(console);
+    std::vector<LossTerm>& terms = optimize_.objective.loss.terms;
+    if (terms.empty() && !optimize_.targets.empty()) terms = remembered_loss(*engine).terms;
     console.expect_steps(optimize_.steps);
     catch_stop_signals();
     const OptimizeResult result = optimize(*engine, optimize_);

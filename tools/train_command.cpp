@@ -11,42 +11,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Passes everything on to the console, and records the options in the run's folder.
-class RunObserver final : public Observer {
- public:
-  RunObserver(const Invocation& call, fs::path out) : call_(call), out_(std::move(out)) {}
+// What --resume takes from the run if it is left out, since a default in its place would change what is learnt.
+constexpr std::string_view kKeptOnResuming[] = {"mean",        "std",           "resize", "replace-nan",
+                                                "classes",     "ignore-label",  "loss",   "class-weights",
+                                                "focal-gamma", "output-weights"};
 
-  void note(const std::string& message) override { call_.console.note(message); }
-  void warn(const std::string& message) override { call_.console.warn(message); }
-  void progress(const std::string& activity, int64_t done, int64_t total) override {
-    call_.console.progress(activity, done, total);
-  }
-  void step_ended(const StepRecord& step) override { call_.console.step_ended(step); }
-  void epoch_ended(const EpochRecord& epoch) override { call_.console.epoch_ended(epoch); }
-  bool wants_stop() override { return call_.console.wants_stop(); }
-
-  void run_started(const RunStart& start) override {
-    option_file_ = format_option_file(call_.options, call_.arguments,
-                                      {{"ortrain", ORTRAIN_VERSION},
-                                       {"devices", format_devices(start.plan)},
-                                       {"hardware", start.hardware},
-                                       {"precision", name_of(start.precision)}});
-    // An earlier run's stay until its results are replaced.
-    if (!exists(out_ / kOptionFile)) saved(0);
-    call_.console.run_started(start);
-  }
-
-  void saved(int64_t /*step*/) override {
-    if (!option_file_.empty()) write_file(out_ / kOptionFile, option_file_);
-  }
-
- private:
-  static constexpr const char* kOptionFile = "options.toml";
-
-  const Invocation& call_;
-  fs::path out_;
-  std::string option_file_;
-};
+std::string option_file_of(const Invocation& call, const RunStart& start) {
+  return format_option_file(call.options, call.arguments,
+                            {{"ortrain", ORTRAIN_VERSION},
+                             {"devices", format_devices(start.plan)},
+                             {"hardware", start.hardware},
+                             {"precision", name_of(start.precision)}});
+}
 
 // The options that all the ranks of a job must share. Paths and devices may differ from machine to machine.
 std::string account_of(const Invocation& call) {
@@ -84,10 +60,20 @@ class TrainCommand final : public Command {
     engine_.declare_execution(options);
   }
 
+  void complete(Arguments& arguments, const Options& options) const override {
+    if (!arguments.contains("out") || !arguments.contains("resume") || arguments.at("resume").back() != "true") return;
+    const fs::path out = arguments.at("out").back();
+    if (!holds_checkpoint(out) || !exists(saved_file(out, kOptionFile))) return;
+    Arguments stored = read_option_file(saved_file(out, kOptionFile), options);
+    std::erase_if(stored, [](const auto& entry) { return std::ranges::count(kKeptOnResuming, entry.first) == 0; });
+    add_stored(arguments, std::move(stored), options);
+  }
+
   void run(const Invocation& call) override {
     settle_options();
-    RunObserver observer(call, recipe_.train.out);
-    const std::unique_ptr<Engine> engine = engine_.open(call.console, observer);
+    require_inputs_safe(recipe_.train.out, recipe_.train.earlier, {engine_.model, call.config()});
+    recipe_.train.option_file = [&call](const RunStart& start) { return option_file_of(call, start); };
+    const std::unique_ptr<Engine> engine = engine_.open(call.console);
     require_agreement(engine->backend(), "the options", account_of(call));
     const auto [training, validation] = open_data(*engine);
     catch_stop_signals();
@@ -113,6 +99,8 @@ class TrainCommand final : public Command {
   void settle_options() {
     if (validation_images_.empty() != validation_masks_.empty())
       throw UsageError("--val-images and --val-masks go together.");
+    if (validation_images_.empty() && !validation_further_.empty())
+      throw UsageError("--val-input goes with --val-images.");
     recipe_.settle(!validation_images_.empty(), engine_.load.seed);
   }
 

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "data/folded_name.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -49,10 +50,15 @@ data::ImageSet in_order_of(const std::vector<std::string>& names, const data::Im
   }
   std::map<std::string, const data::Item*> by_stem;
   for (const data::Item& item : items) by_stem[item.stem()] = &item;
+  for (const data::Item& item : items) by_stem.try_emplace(data::folded_name(item.stem()), &item);
   data::ImageSet ordered;
   for (const std::string& name : names) {
-    auto found = by_stem.find(fs::path(name).filename());
-    if (found == by_stem.end()) found = by_stem.find(fs::path(name).stem());
+    const std::string file = fs::path(name).filename();
+    const std::string stem = fs::path(name).stem();
+    auto found = by_stem.end();
+    for (const std::string& key : {file, stem, data::folded_name(file), data::folded_name(stem)}) {
+      if (found == by_stem.end()) found = by_stem.find(key);
+    }
     if (found == by_stem.end()) fail("'{}' holds no file named like '{}'. Add one.", path.string(), name);
     ordered.push_back(*found->second);
   }
@@ -107,10 +113,17 @@ data::Preparation preparation_for(const Engine& engine, const ImageOptions& opti
 }
 
 data::DatasetOptions dataset_options(const Engine& engine, const DataOptions& options, const Loss& loss) {
+  // With --classes even mse and l1 learn from masks, and the model remembers that.
+  const bool learnt_masks_so = !remembered_loss(engine).wants_classes() && !has_learnt_values(engine);
+  const bool masks = loss.wants_classes() || !options.classes.empty() || learnt_masks_so;
+  if (!masks && !options.ignore_label.empty()) {
+    fail("--ignore-label is for masks, and the loss {} takes its targets as numbers. Leave it out, or give --classes.",
+         to_string(loss.terms));
+  }
   data::DatasetOptions settings{.input = layout_of(engine.model().inputs().front()),
                                 .target = layout_of(engine.model().outputs().front()),
                                 .preparation = preparation_for(engine, options.images),
-                                .masks = loss.wants_classes() || !options.classes.empty(),
+                                .masks = masks,
                                 .classes = options.classes,
                                 .ignore_label = options.ignore_label,
                                 .skip_unpaired = options.skip_unpaired};
@@ -158,6 +171,8 @@ void remember_data(Engine& engine, const data::Dataset& data, const Loss& loss) 
   if (!preparation.mean.empty()) metadata[kMeanKey] = joined(preparation.mean);
   if (!preparation.std.empty()) metadata[kStdKey] = joined(preparation.std);
   if (data.class_map()) metadata[kClassesKey] = data.class_map()->serialise();
+  // Empty and not absent, since saving keeps what the model came with.
+  if (!data.options().masks && metadata.contains(kClassesKey)) metadata[kClassesKey] = "";
   metadata[kLossKey] = to_string(loss.terms);
 }
 
@@ -169,6 +184,10 @@ std::optional<data::ClassMap> remembered_classes(const Engine& engine) {
 Loss remembered_loss(const Engine& engine) {
   const std::string stored = remembered(engine, kLossKey);
   return stored.empty() ? Loss{} : Loss{.terms = parse_loss(stored)};
+}
+
+bool has_learnt_values(const Engine& engine) {
+  return !remembered_loss(engine).wants_classes() && remembered(engine, kClassesKey).empty();
 }
 
 std::vector<std::string> channel_names(const data::Dataset& data) {

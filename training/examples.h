@@ -61,6 +61,8 @@ void remember_data(Engine& engine, const data::Dataset& data, const Loss& loss);
 std::optional<data::ClassMap> remembered_classes(const Engine& engine);
 // Those of the loss that the model was last trained with; none if it was not trained here.
 Loss remembered_loss(const Engine& engine);
+// Whether it was last trained on targets that are numbers and no masks, as a denoiser is.
+bool has_learnt_values(const Engine& engine);
 
 // One name for each channel of the model's output.
 std::vector<std::string> channel_names(const data::Dataset& data);

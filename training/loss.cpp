@@ -40,6 +40,8 @@ class LossBuilder {
   LossBuilder(Graph& graph, const Loss& loss, const Prediction& prediction, const Target& target)
       : graph_(graph), loss_(loss), prediction_(prediction), target_(target) {
     const int64_t classes = std::max<int64_t>(channels(), 2);
+    if (!loss.class_weights.empty() && !loss.wants_classes())
+      fail("--class-weights is for classes, and the loss {} has none. Leave it out.", to_string(loss.terms));
     if (!loss.class_weights.empty() && std::ssize(loss.class_weights) != classes) {
       fail("--class-weights has {} numbers, but the model tells {} classes apart. Give one for each.",
            loss.class_weights.size(), classes);
@@ -153,6 +155,11 @@ class LossBuilder {
 
 bool Loss::has(LossKind kind) const { return std::ranges::count(terms, kind, &LossTerm::kind) > 0; }
 
+std::vector<LossTerm> Loss::terms_for(int64_t channels) const {
+  if (!terms.empty()) return terms;
+  return {{channels == 1 ? LossKind::bce : LossKind::ce}};
+}
+
 bool Loss::wants_classes() const {
   return terms.empty() || std::ranges::any_of(terms, [](const LossTerm& term) {
            return term.kind != LossKind::mse && term.kind != LossKind::l1;
@@ -207,8 +214,7 @@ ValueId sum_by_class(Graph& graph, const Target& target, std::vector<ValueId> in
 }
 
 ValueId add_loss(Graph& graph, const Loss& loss, const Prediction& prediction, const Target& target) {
-  std::vector<LossTerm> terms = loss.terms;
-  if (terms.empty()) terms = {{graph.shape(prediction.values).back() == 1 ? LossKind::bce : LossKind::ce}};
+  const std::vector<LossTerm> terms = loss.terms_for(graph.shape(prediction.values).back());
   LossBuilder builder(graph, loss, prediction, target);
   ValueId sum = kNoValue;
   for (const LossTerm& term : terms) {

@@ -23,6 +23,8 @@ struct Loss {
   double focal_gamma = 2;
 
   bool has(LossKind kind) const;
+  // With the default in place of none.
+  std::vector<LossTerm> terms_for(int64_t channels) const;
   // Whether targets are classes, as opposed to plain numbers.
   bool wants_classes() const;
 };

@@ -59,8 +59,6 @@ class Observer {
   virtual void run_started(const RunStart& /*start*/) {}
   virtual void step_ended(const StepRecord& /*step*/) {}
   virtual void epoch_ended(const EpochRecord& /*epoch*/) {}
-  // A checkpoint and the last model have been written, and no step is under way.
-  virtual void saved(int64_t /*step*/) {}
 
   // Asked between steps. Training and optimizing then save and return; other work throws Interrupted.
   virtual bool wants_stop() { return false; }

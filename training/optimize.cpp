@@ -40,10 +40,10 @@ data::Raster view_of(const Tensor& tensor) {
 // The loss as a function of the first input.
 class InputProblem {
  public:
-  InputProblem(Engine& engine, const OptimizeOptions& options)
+  InputProblem(Engine& engine, data::ImageSet items, const OptimizeOptions& options)
       : engine_(engine),
         preparation_(preparation_for(engine, options.data.images)),
-        items_(open_items(engine.model(), {options.input})),
+        items_(std::move(items)),
         loss_scale_(engine.backend().options().precision == Precision::fp16 ? 65536 : 1) {
     std::vector<int64_t> all(items_.size());
     std::iota(all.begin(), all.end(), 0);
@@ -56,7 +56,6 @@ class InputProblem {
   }
 
   const Plan& plan() const { return step_.plan; }
-  const data::ImageSet& items() const { return items_; }
   Tensor first_point() const { return unpadded_.read(); }
 
   LossAndGradient at(const Tensor& point) {
@@ -185,13 +184,17 @@ void validate(const OptimizeOptions& options, Engine& engine) {
 
 OptimizeResult optimize(Engine& engine, const OptimizeOptions& options) {
   validate(options, engine);
-  InputProblem problem(engine, options);
+  const data::ImageSet items = open_items(engine.model(), {options.input});
+  std::vector<std::filesystem::path> other_inputs = options.other_inputs;
+  other_inputs.push_back(options.targets);
+  for (const auto& [name, path] : options.further_inputs) other_inputs.push_back(path);
   const auto open_files = [&] {
-    return make_result_files(problem.items(), engine.model().inputs().front(), options.out,
-                             {.rendering = data::Rendering::values, .logits = false});
+    return make_result_files(items, engine.model().inputs().front(), options.out,
+                             {.rendering = data::Rendering::values, .logits = false}, other_inputs);
   };
   open_files();  // A wrong --out is an error now, not after the last step.
 
+  InputProblem problem(engine, items, options);
   Tensor point = problem.first_point();
   const bool uses_lbfgs = options.optimizer.kind == OptimizerKind::lbfgs;
   Lbfgs lbfgs([&](const Tensor& trial) { return problem.at(trial); }, options.history);

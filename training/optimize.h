@@ -11,6 +11,7 @@ struct OptimizeOptions {
   std::filesystem::path targets;  // If empty, the model's scalar output is minimised.
   std::filesystem::path out;
   NamedPaths further_inputs;
+  std::vector<std::filesystem::path> other_inputs;  // Such as the model. `out` may not replace them.
   DataOptions data;
   Objective objective;
   OptimizerOptions optimizer;

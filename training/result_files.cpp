@@ -1,6 +1,7 @@
 #include "training/result_files.h"
 
 #include "runtime/error.h"
+#include "training/input_guard.h"
 
 namespace ortrain {
 namespace {
@@ -61,7 +62,8 @@ class TwoWriters final : public Writer {
 
 class ResultFiles final : public Destination {
  public:
-  ResultFiles(const data::ImageSet& items, Port port, fs::path out, data::OutputOptions look, bool overlay)
+  ResultFiles(const data::ImageSet& items, Port port, fs::path out, data::OutputOptions look,
+              std::vector<fs::path> other_inputs, bool overlay)
       : items_(items),
         port_(std::move(port)),
         out_(std::move(out)),
@@ -75,7 +77,7 @@ class ResultFiles final : public Destination {
     if (is_folder_ && out_.has_extension() && !is_directory(out_) && looks_like_a_picture(out_)) {
       fail("cannot write '{}'. Use .png, .jpg, .tif, .nii, .nii.gz or .npy, or a folder.", out_.string());
     }
-    require_no_clash();
+    require_no_clash(std::move(other_inputs));
   }
 
   std::shared_ptr<Writer> open(int64_t item, const Shape& shape, const data::Image& source) override {
@@ -117,19 +119,33 @@ class ResultFiles final : public Destination {
     return out_.parent_path() / (out_.stem().string() + sample + "_overlay.png");
   }
 
-  void require_no_clash() const {
-    std::map<std::string, const data::Item*> by_stem;
-    for (int64_t i = 0; i < std::ssize(items_); ++i) {
-      const data::Item& item = items_[i];
+  // The files that are an item's alone.
+  std::vector<fs::path> own_files(int64_t item) const {
+    std::vector<fs::path> files;
+    // Only the rank of a result decides its extension.
+    if (is_folder_) files.push_back(path_in_folder(item, Shape(port_.spatial_rank() + 1, 1)));
+    if (overlay_) files.push_back(overlay_path(item));
+    return files;
+  }
+
+  void require_no_clash(std::vector<fs::path> inputs) const {
+    for (const data::Item& item : items_) {
+      if (item.page > 0) continue;
+      inputs.push_back(item.file);
       std::error_code absent;
-      const bool in_same_folder =
-          is_folder_ && fs::equivalent(fs::absolute(item.file, absent).parent_path(), out_, absent);
-      if (in_same_folder || fs::equivalent(item.file, out_, absent)) {
+      if (is_folder_ && fs::equivalent(fs::absolute(item.file, absent).parent_path(), out_, absent))
         fail("writing to '{}' could replace the input '{}'. Choose another --out.", out_.string(), item.file.string());
-      }
-      if (const auto [other, is_new] = by_stem.try_emplace(item.stem(), &item); is_folder_ && !is_new) {
-        fail("the results of '{}' and '{}' would have one name. Rename one, or run them apart.",
-             other->second->file.string(), item.file.string());
+    }
+    const InputGuard guard(inputs);
+    guard.require_apart(out_);
+    std::map<fs::path, const data::Item*> makers;
+    for (int64_t i = 0; i < std::ssize(items_); ++i) {
+      for (const fs::path& file : own_files(i)) {
+        guard.require_apart(file);
+        if (const auto [other, is_new] = makers.try_emplace(file, &items_[i]); !is_new) {
+          fail("the results of '{}' and '{}' would have one name, '{}'. Rename one, or run them apart.",
+               other->second->file.string(), items_[i].file.string(), file.string());
+        }
       }
     }
   }
@@ -178,6 +194,18 @@ bool gives_logits(const Model& model) {
   return head == Head::none || head == Head::log_softmax;
 }
 
+void validate_threshold(float threshold, const Port& output, bool shows_classes) {
+  if (!(threshold > 0 && threshold < 1)) fail("--threshold is a probability, above 0 and below 1.");
+  if (!shows_classes)
+    fail("--threshold is for masks and overlays, and this writes numbers. Leave it out, or use --write masks.");
+  if (output.channels() > 1) {
+    fail(
+        "--threshold is for a model with one output channel. This one has {}, and each pixel gets the likeliest class. "
+        "Leave it out, or use --write probabilities.",
+        output.channels());
+  }
+}
+
 }  // namespace
 
 data::Rendering parse_rendering(const std::string& name) {
@@ -198,30 +226,33 @@ data::ImageSet open_items(const Model& model, const std::vector<fs::path>& paths
 }
 
 std::unique_ptr<Destination> make_result_files(const data::ImageSet& items, const Port& port, const fs::path& out,
-                                               const data::OutputOptions& look, bool overlay) {
-  return std::make_unique<ResultFiles>(items, port, out, look, overlay);
+                                               const data::OutputOptions& look, std::vector<fs::path> other_inputs,
+                                               bool overlay) {
+  return std::make_unique<ResultFiles>(items, port, out, look, std::move(other_inputs), overlay);
 }
 
 int64_t predict_files(Engine& engine, const std::vector<fs::path>& inputs, PredictOptions options,
                       const FileOptions& files) {
   const Port& output = engine.model().outputs().front();
   const bool to_tensor = is_npy_name(files.out) || !output.is_image();
-  const data::Rendering rendering =
-      files.rendering.value_or(to_tensor ? data::Rendering::values : data::Rendering::mask);
+  const data::Rendering rendering = files.rendering.value_or(
+      to_tensor || has_learnt_values(engine) ? data::Rendering::values : data::Rendering::mask);
   if (to_tensor && rendering == data::Rendering::mask) {
     fail("a .npy file holds values or probabilities. For masks, use --out with a folder or an image.");
   }
-  if (!(files.threshold > 0 && files.threshold < 1)) fail("--threshold is a probability, above 0 and below 1.");
   options.probabilities = rendering == data::Rendering::probabilities;
   // From tensors to a tensor, the output is the model's own.
   options.cover_images = !(to_tensor && std::ranges::all_of(inputs, is_npy_name));
   const bool shows_classes = rendering == data::Rendering::mask || files.overlay;
+  if (files.threshold) validate_threshold(*files.threshold, output, shows_classes);
   const data::OutputOptions look{.rendering = rendering,
                                  .logits = !options.probabilities && shows_classes && gives_logits(engine.model()),
-                                 .threshold = files.threshold,
+                                 .threshold = files.threshold.value_or(0.5F),
                                  .class_map = remembered_classes(engine)};
   const data::ImageSet items = open_items(engine.model(), inputs);
-  predict(engine, items, options, *make_result_files(items, output, files.out, look, files.overlay));
+  std::vector<fs::path> other_inputs = files.other_inputs;
+  for (const auto& [name, path] : options.further_inputs) other_inputs.push_back(path);
+  predict(engine, items, options, *make_result_files(items, output, files.out, look, other_inputs, files.overlay));
   return std::ssize(items);
 }
 

@@ -7,10 +7,11 @@ namespace ortrain {
 
 struct FileOptions {
   std::filesystem::path out;
-  // By default values for a .npy file, and masks otherwise.
+  // By default values for a .npy file or a model that has learnt values, and masks otherwise.
   std::optional<data::Rendering> rendering;
-  float threshold = 0.5;
+  std::optional<float> threshold;
   bool overlay = false;  // Also write NAME_overlay.png: the predicted classes in colour over the image.
+  std::vector<std::filesystem::path> other_inputs;  // Such as the model. No result may replace them.
 };
 
 data::Rendering parse_rendering(const std::string& name);
@@ -20,10 +21,10 @@ bool is_npy_name(const std::filesystem::path& path);
 data::ImageSet open_items(const Model& model, const std::vector<std::filesystem::path>& paths);
 
 // Files for tensors like `port`, one for each of `items`, which must outlive the result. Throws an Error if they would
-// replace an item's own file, or one another.
+// replace an item's own file, one of `other_inputs`, or one another.
 std::unique_ptr<Destination> make_result_files(const data::ImageSet& items, const Port& port,
                                                const std::filesystem::path& out, const data::OutputOptions& look,
-                                               bool overlay = false);
+                                               std::vector<std::filesystem::path> other_inputs, bool overlay = false);
 
 // Gives the number of samples.
 int64_t predict_files(Engine& engine, const std::vector<std::filesystem::path>& inputs, PredictOptions options,

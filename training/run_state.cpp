@@ -104,7 +104,7 @@ void require_same_model(const NamedTensors& variables, Engine& engine) {
 
 void save_checkpoint(RunFolder* folder, Engine& engine, const RunState& state, const RunIdentity& identity) {
   std::optional<CheckpointWriter> writer;
-  if (folder != nullptr) writer.emplace(folder->path() / kCheckpointFile);
+  if (folder != nullptr) writer.emplace(folder->place_of(kCheckpointFile));
   for (const std::string& name : engine.session().variable_names()) {
     const Tensor value = engine.session().variable(name);
     // Sums of gradients may overflow under loss scaling, and are not used again.
@@ -118,15 +118,16 @@ void save_checkpoint(RunFolder* folder, Engine& engine, const RunState& state, c
   RunState copy = state;
   row.exchange(copy);
   writer->add(kProgress, row.tensor());
-  folder->prepare_to_write();
-  writer->commit(folder->path() / kPreviousCheckpointFile);
+  writer->commit(folder->place_of(kPreviousCheckpointFile));
 }
 
 RunState restore_checkpoint(Checkpoint checkpoint, Engine& engine, const RunIdentity& identity) {
   for (const auto& [name, value] : identity) {
     if (checkpoint.texts[name] != value) {
-      fail("cannot resume: {} was {} and is now {}. Restore it, or train the run's last.onnx with another --out.", name,
-           checkpoint.texts[name], value);
+      fail(
+          "cannot resume: {} was {} and is now {}. Give what the run began with, or train its last.onnx with another "
+          "--out.",
+          name, checkpoint.texts[name], value);
     }
   }
   NamedTensors variables = take_with_prefix(checkpoint.tensors, kVariables);

@@ -3,6 +3,7 @@
 
 #include "training/engine.h"
 #include "training/run_folder.h"
+#include "training/run_identity.h"
 #include "training/schedule.h"
 
 namespace ortrain {
@@ -18,9 +19,6 @@ struct RunState {
   double epoch_seconds = 0;
   std::vector<EpochRecord> history;
 };
-
-// What must stay the same for a run to go on, in words for an error message: {"--batch", "4"}.
-using RunIdentity = std::map<std::string, std::string>;
 
 // `folder` is null in a process that does not lead, which only helps to fetch the variables.
 void save_checkpoint(RunFolder* folder, Engine& engine, const RunState& state, const RunIdentity& identity);

@@ -174,8 +174,8 @@ Graph input_gradient_graph(const Model& model, const BatchShape& shape, const Ob
   graph.layer = "loss";
   if (!shape.target && element_count(graph.shape(first.value)) > shape.inputs.front().front()) {
     fail(
-        "the model's output '{}' is {}, not a scalar to minimise. Give --targets and a --loss, or choose another "
-        "--output.",
+        "the model's output '{}' is {}, not a scalar to minimise. Choose another --output, or give a --loss (and for "
+        "`ortrain optimize` its --targets).",
         first.name, to_string(graph.shape(first.value)));
   }
   const ValueId loss = shape.target ? supervise(model, bound, shape, objective).loss : sum_all(graph, first.value);

@@ -8,6 +8,7 @@
 #include "data/prefetch.h"
 #include "executor/agreement.h"
 #include "executor/analysis.h"
+#include "runtime/atomic_file.h"
 #include "runtime/error.h"
 #include "runtime/random.h"
 #include "runtime/units.h"
@@ -49,11 +50,7 @@ class Trainer {
         options_(options),
         feed_(engine, training, options),
         total_steps_(options.steps.value_or(options.epochs.value_or(kDefaultEpochs) * feed_.steps_per_epoch())),
-        identity_({{"the number of training samples", text("{}", training.pairs.size())},
-                   {"--batch", text("{}", feed_.batch_size())},
-                   {"--accumulate", text("{}", options.optimizer.accumulate)},
-                   {"--optimizer", name_of(options.optimizer.kind)},
-                   {"--seed", text("{}", options.seed)}}),
+        identity_(identity_of(engine.model(), training, validation, options, feed_.batch_size())),
         steps_(engine, [this](const BatchShape& shape) { return training_graph(engine_, shape, options_); }),
         plan_(steps_.get(feed_.load(feed_.largest_batch()).batch.shape()).plan) {
     if (validation) evaluator_.emplace(engine, *validation, options.objective, feed_.batch_size(), true);
@@ -73,13 +70,23 @@ class Trainer {
                          .precision = engine.backend().options().precision,
                          .plan = plan_,
                          .history = state_.history};
+    if (options.option_file) option_file_ = options.option_file(start);
+    // Those of a resumed run stay until there is a checkpoint to go with the new ones.
+    if (state_.step == 0) save_options();
     observer_.run_started(start);
     if (folder_) report_.emplace(engine, *folder_, start, validation.value_or(training), options);
   }
 
   TrainResult run() {
-    const TrainResult::End end = take_steps();
-    save();
+    TrainResult::End end{};
+    try {
+      end = take_steps();
+      save();
+    } catch (const Error&) {
+      if (folder_ && folder_->holds_unwanted_run())
+        observer_.note(text("this run has saved nothing, and '{}' holds what it held before", options_.out.string()));
+      throw;
+    }
     if (report_) report_->run_ended();
     warn_of_constant_predictions();
     tell_use_of_devices();
@@ -204,16 +211,23 @@ class Trainer {
     if (!epoch.best) return;
     state_.best_loss = epoch.validation->loss;
     state_.best_epoch = epoch.epoch;
-    if (folder_) folder_->prepare_to_write();
-    if (!options_.out.empty()) engine_.save(options_.out / kBestModelFile);
+    if (!options_.out.empty()) save_model(kBestModelFile);
   }
 
   void save() {
     last_save_ = Clock::now();
     if (options_.out.empty()) return;
     save_checkpoint(folder_ ? &*folder_ : nullptr, engine_, state_, identity_);
-    engine_.save(options_.out / kLastModelFile);
-    observer_.saved(state_.step);
+    save_model(kLastModelFile);
+    save_options();
+    if (folder_) folder_->publish();
+  }
+
+  // A process that does not lead has no folder, and only helps to fetch the weights.
+  void save_model(const char* name) { engine_.save(folder_ ? folder_->place_of(name) : options_.out / name); }
+
+  void save_options() {
+    if (folder_ && !option_file_.empty()) write_file(folder_->place_of(kOptionFile), option_file_);
   }
 
   void tell_use_of_devices() {
@@ -248,6 +262,7 @@ class Trainer {
   std::optional<Evaluator> evaluator_;
   std::optional<RunFolder> folder_;
   std::optional<RunReport> report_;
+  std::string option_file_;
 
   RunState state_;
   std::deque<BatchInFlight> in_flight_;
@@ -274,6 +289,8 @@ void validate(const TrainOptions& options, bool has_validation_data) {
   if (options.patience > 0 && !has_validation_data) {
     fail("--patience watches the validation loss. Give --val-images and --val-masks, or --val-split.");
   }
+  if (options.validate_every != 1 && !has_validation_data)
+    fail("--val-every needs data to validate on. Give --val-images and --val-masks, or --val-split.");
   if (!options.out.empty()) require_usable(options.out, options.earlier);
 }
 

@@ -30,6 +30,8 @@ struct TrainOptions {
   std::filesystem::path out;  // The run's folder. If empty nothing is written, and the weights stay in the engine.
   Earlier earlier = Earlier::refuse;
   int64_t checkpoint_every = 0;  // Steps; 0 for every five minutes. There is always one at the end.
+  // Gives the text of options.toml, if the run is to have one.
+  std::function<std::string(const RunStart&)> option_file;
 };
 
 struct TrainResult {

@@ -1,6 +1,7 @@
 #include <csignal>
 #include <thread>
 
+#include "runtime/atomic_file.h"
 #include "tests/tools/workbench.h"
 
 namespace ortrain::testing {
@@ -82,6 +83,115 @@ TEST_F(Train, NeverHarmsAnEarlierResult) {
   expect_refusal(train + " --out run", 1, {"--resume", "--overwrite"});
   expect_refusal(train + " --out run --overwrite --optimizer sgd --lr 1e30 --freeze-bn", 1, {"diverged"});
   EXPECT_TRUE(bytes_of("run/last.onnx") == first);
+}
+
+TEST_F(Train, OverwritingReplacesTheWholeRunOrNothing) {
+  const auto files = [] {
+    std::map<std::string, std::string> contents;
+    for (const auto& entry : fs::recursive_directory_iterator("run"))
+      contents[entry.path()] = entry.is_directory() ? "" : bytes_of(entry.path());
+    return contents;
+  };
+  run(train + " --steps 2 --val-split 0.3 --checkpoint-every 1 --out run");
+  const auto before = files();
+  // Its first epoch gives a best model, and its second diverges.
+  expect_refusal(
+      train +
+          " --val-split 0.3 --batch 5 --optimizer sgd --lr 1e-3 --weight-decay 1e5 --freeze-bn --out run --overwrite",
+      1, {"diverged", "holds what it held"});
+  expect_refusal("train run/best.onnx --out run --overwrite" + data, 1, {"would replace the input"});
+  EXPECT_TRUE(files() == before);
+
+  run(train + " --steps 1 --seed 7 --out run --overwrite");
+  EXPECT_FALSE(fs::exists("run/best.onnx") || fs::exists("run/checkpoint.previous.bin"));
+  EXPECT_NE(bytes_of("run/options.toml").find("seed = 7"), std::string::npos);
+  EXPECT_EQ(run(train + " --steps 2 --seed 7 --out run --resume")["steps"], 2);
+}
+
+TEST_F(Train, LeavesOtherPeoplesFilesAlone) {
+  expect_refusal(train + " --out run --optimizer sgd --lr 1e30 --freeze-bn", 1, {"diverged"});
+  for (const std::string name : {"metrics.csv", "report.html", "options.toml"}) {
+    write_file("run/" + name, "mine");
+    for (const char* mode : {"", " --resume"}) expect_refusal(train + " --out run" + mode, 1, {name, "--overwrite"});
+    EXPECT_EQ(bytes_of("run/" + name), "mine");
+    fs::remove("run/" + name);
+  }
+}
+
+TEST_F(Train, ResumingKeepsWhatIsLeftOutAndRefusesWhatHasChanged) {
+  const std::string recipe = train + " --mean 0.4 --std 0.2 --loss dice --classes 255,0";
+  run(recipe + " --steps 3 --out whole");
+  run(recipe + " --steps 1 --out run");
+  const std::string again = " --steps 3 --out run --resume";
+  expect_refusal(train + again + " --mean 0.5", 1, {"--mean was 0.4"});
+  expect_refusal(train + again + " --loss bce", 1, {"--loss was dice"});
+  expect_refusal(train + again + " --classes 0,255", 1, {"--classes", "255 -> background"});
+  run("new unet --out other.onnx --filters 4 --depth 2 --dropout 0.1 --probabilities");
+  expect_refusal("train other.onnx" + data + again, 1, {"graph"});
+  run(train + " --steps 2 --out run --resume");
+  run(train + again);
+  EXPECT_TRUE(bytes_of("whole/last.onnx") == bytes_of("run/last.onnx"));
+}
+
+TEST_F(Train, NoOutputReplacesAnInput) {
+  fs::copy("cells/images/cells_000.png", "a.png");
+  fs::copy("a.png", "a_overlay.png");
+  const std::string picture = bytes_of("a.png");
+  for (const char* call :
+       {"optimize unet.onnx a.png --targets a_overlay.png --loss mse --out new/../a_overlay.png",
+        "optimize unet.onnx cells/images --targets cells/masks --out cells/masks/cells_001.png",
+        "profile unet.onnx --size 16x16 --out unet.onnx", "profile unet.onnx --size 16x16 --trace ./unet.onnx",
+        "infer unet.onnx a_overlay.png --out a.tif --overlay"}) {
+    expect_refusal(call, 1, {"would replace the input"});
+  }
+  expect_refusal("infer unet.onnx a.png a_overlay.png --out new --overlay", 1, {"one name"});
+  EXPECT_FALSE(fs::exists("new"));
+  EXPECT_EQ(bytes_of("a_overlay.png"), picture);
+}
+
+TEST_F(Train, AModelOfValuesIsNoSegmenter) {
+  run(train + " --steps 1 --out masks");
+  const std::string pictures = " --images cells/images --targets cells/images";
+  run("train masks/last.onnx --steps 1 --loss l1 --out run" + pictures);
+  EXPECT_EQ(run("eval run/last.onnx" + pictures), run("eval run/last.onnx --loss l1" + pictures));
+  run("infer run/last.onnx cells/images/cells_000.png --out plain.tif");
+  run("infer run/last.onnx cells/images/cells_000.png --out values.tif --write values");
+  EXPECT_EQ(read_image("plain.tif"), read_image("values.tif"));
+}
+
+TEST_F(Train, OptionsWithNoEffectAreRefused) {
+  expect_refusal(train + " --out run --loss mse --ignore-label 9", 1, {"--ignore-label", "mse"});
+  for (const char* idle : {"--loss l1 --class-weights 1,2", "--optimizer sgd --beta1 0.9", "--lr-every 10",
+                           "--min-lr 0", "--focal-gamma 3"})
+    expect_refusal(train + " --out run " + idle, 1, {"no effect"});
+  run("new unet --out three.onnx --filters 2 --depth 1 --classes 3");
+  expect_refusal("infer three.onnx cells/images --out new --threshold 0.5", 1, {"one output channel"});
+  expect_refusal("infer unet.onnx cells/images --out new.npy --threshold 0.4", 1, {"--write masks"});
+  expect_refusal("profile unet.onnx --size 16x16 --mode optimize", 1, {"give a --loss"});
+}
+
+TEST_F(Train, TheCommandLineWinsOverItsRivalsInAFile) {
+  run(train + " --steps 1 --val-split 0.3 --out a");
+  const auto named = run("train --config a/options.toml --val-images cells/images --val-masks cells/masks --out b");
+  EXPECT_EQ(named["validation"]["samples"], 7);
+  EXPECT_EQ(run("train --config b/options.toml --val-split 0.3 --optimizer sgd --out c")["validation"]["samples"], 2);
+  run("train --config c/options.toml --out d");
+  EXPECT_TRUE(bytes_of("c/last.onnx") == bytes_of("d/last.onnx"));
+  write_file("anew.toml", "overwrite = true");
+  write_file("on.toml", "resume = true");
+  run(train + " --steps 1 --config on.toml --overwrite --out a");
+  EXPECT_NE(attempt(train + " --steps 2 --config anew.toml --resume --out a").err.find("resuming"), std::string::npos);
+}
+
+TEST_F(Train, ItsReportKeepsNamesAsText) {
+  for (const fs::path folder : {"cells/images", "cells/masks"})
+    fs::rename(folder / "cells_000.png", folder / "<b>.png");
+  run(train + " --steps 1 --classes <b>0=0,<b>1=255 --out <b>run");
+  const std::string page = bytes_of("<b>run/report.html");
+  for (const std::string name : {".png", "run"}) {
+    EXPECT_NE(page.find("&#60;b&#62;" + name), std::string::npos) << name;
+    EXPECT_EQ(page.find("<b>" + name), std::string::npos) << name;
+  }
 }
 
 TEST_F(Train, WrongCallsAndWrongInputDiffer) {

@@ -81,8 +81,23 @@ TEST_F(CheckpointTest, AFolderIsNeitherSharedNorOverwrittenUnasked) {
   expect_error([&] { RunFolder(folder.path(), Earlier::refuse); }, {"--resume", "--overwrite"});
   RunFolder replacing(folder.path(), Earlier::overwrite);
   EXPECT_EQ(latest(), small);
-  replacing.prepare_to_write();
+  write_file(replacing.place_of(kLastModelFile), "new");
+  EXPECT_FALSE(exists(folder / kLastModelFile));
+  replacing.publish();
+  EXPECT_TRUE(exists(folder / kLastModelFile));
   EXPECT_FALSE(latest_checkpoint(folder.path()));
+}
+
+TEST_F(CheckpointTest, AReplacementThatWasCutShortIsFinished) {
+  save(large);
+  create_directory(folder / ".whole-run");
+  std::filesystem::rename(folder / kCheckpointFile, folder / ".whole-run" / kCheckpointFile);
+  save(small);
+  write_file(folder / kBestModelFile, "old");
+  EXPECT_EQ(latest(), large);
+  const RunFolder resumed(folder.path(), Earlier::resume);
+  EXPECT_EQ(read_checkpoint(folder / kCheckpointFile).tensors.begin()->second, large);
+  EXPECT_FALSE(exists(folder / kBestModelFile));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "runtime/error.h"
+#include "training/run_folder.h"
 
 namespace ortrain {
 namespace {
@@ -53,7 +54,7 @@ std::vector<Measure> measures_of(const EpochRecord& epoch, const std::vector<std
 }
 
 std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names) {
-  std::string table = "epoch,step";
+  std::string table(kMetricsOpening);
   std::map<std::string, size_t> columns;
   for (const EpochRecord& epoch : history) {
     for (const Measure& measure : measures_of(epoch, class_names)) {

@@ -4,6 +4,7 @@
 #include "runtime/units.h"
 #include "training/report/html.h"
 #include "training/report/measures.h"
+#include "training/run_folder.h"
 
 namespace ortrain {
 namespace {
@@ -143,8 +144,9 @@ std::string device_table(const RunStart& run) {
 std::string report_page(const RunView& view) {
   const bool has_epochs = !view.run.history.empty();
   return text(
-             R"(<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">{}<title>{} - ortrain</title><style>{}</style><body>)",
-             view.ended ? "" : R"(<meta http-equiv="refresh" content="15">)", escape_html(view.title), kStyle) +
+             R"({}<meta charset="utf-8"><meta name="viewport" content="width=device-width">{}<title>{} - ortrain</title><style>{}</style><body>)",
+             kReportOpening, view.ended ? "" : R"(<meta http-equiv="refresh" content="15">)", escape_html(view.title),
+             kStyle) +
          heading(view) + (has_epochs ? cards(view.run.history) : "") + charts(view) + pictures(view) +
          (has_epochs ? class_table(view.run) : "") + device_table(view.run) + "</body></html>\n";
 }
