@@ -40,7 +40,7 @@ class Labeller {
   Label operator()(const float* pixel) const {
     if (channels_ == 3 && (pixel[0] != pixel[1] || pixel[1] != pixel[2])) {
       const auto part = [&](int c) {
-        return static_cast<uint8_t>(std::clamp(pixel[c] / full_scale_, 0.F, 1.F) * 255 + 0.5F);
+        return static_cast<uint8_t>(std::lround(std::clamp(pixel[c] / full_scale_, 0.F, 1.F) * 255));
       };
       return label_of({part(0), part(1), part(2)});
     }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <numeric>
 
+#include "data/words.h"
 #include "ops/reduce.h"
 #include "runtime/error.h"
 
@@ -16,8 +16,8 @@ constexpr std::array<std::string_view, 7> kNames = {"bce", "ce", "dice", "jaccar
 LossTerm parse_term(std::string_view term) {
   LossTerm result;
   if (const size_t star = term.find('*'); star != std::string_view::npos) {
-    const auto [end, error] = std::from_chars(term.data(), term.data() + star, result.weight);
-    if (error != std::errc() || end != term.data() + star || !(result.weight > 0) || std::isinf(result.weight)) {
+    result.weight = data::to_number<double>(term.substr(0, star)).value_or(0);
+    if (!(result.weight > 0) || std::isinf(result.weight)) {
       fail("the weight in the loss term '{}' is not a positive number. Write it as in 0.5*dice.", term);
     }
     term.remove_prefix(star + 1);

@@ -94,11 +94,11 @@ TEST_F(Train, OverwritingReplacesTheWholeRunOrNothing) {
   };
   run(train + " --steps 2 --val-split 0.3 --checkpoint-every 1 --out run");
   const auto before = files();
-  // Its first epoch gives a best model, and its second diverges.
-  expect_refusal(
-      train +
-          " --val-split 0.3 --batch 5 --optimizer sgd --lr 1e-3 --weight-decay 1e5 --freeze-bn --out run --overwrite",
-      1, {"diverged", "holds what it held"});
+  // Its first epoch gives a best model, and then it diverges.
+  expect_refusal(train +
+                     " --val-split 0.3 --batch 5 --optimizer sgd --lr 1e-3 --weight-decay 1e4 --freeze-bn --out run "
+                     "--overwrite --json",
+                 1, {"(best)", "diverged", "holds what it held"});
   expect_refusal("train run/best.onnx --out run --overwrite" + data, 1, {"would replace the input"});
   EXPECT_TRUE(files() == before);
 
