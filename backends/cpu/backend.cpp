@@ -2,6 +2,7 @@
 
 #include "backends/cpu/all_reduce.h"
 #include "backends/cpu/catalogue.h"
+#include "backends/cpu/convolution/product.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/stream.h"
 
@@ -10,8 +11,8 @@ namespace cpu {
 namespace {
 
 // Round figures for a server core. Winograd's method makes the first larger than the core's peak.
-constexpr double kFlopsPerCore = 150e9;
-constexpr double kBytesPerCore = 10e9;
+constexpr double kFlopsPerLane = 25e9;
+constexpr double kBytesPerCore = 20e9;
 constexpr double kBytesPerMachine = 100e9;
 
 bool is_cpu_name(const std::string& name) {
@@ -28,7 +29,7 @@ DeviceInfo describe(const std::string& name, const Machine& machine, int threads
           .memory_bytes = machine.memory_bytes / devices,
           .shares_host_memory = true,
           .precisions = {Precision::fp32},
-          .flops_per_second = cores * kFlopsPerCore,
+          .flops_per_second = cores * kFlopsPerLane * static_cast<double>(vector_lanes()),
           .memory_bytes_per_second = bandwidth,
           .link_bytes_per_second = bandwidth / 2,
           .link_latency_seconds = 50e-6,

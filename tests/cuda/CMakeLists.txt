@@ -21,5 +21,5 @@ add_executable(gpu_tests)
 target_link_libraries(gpu_tests PRIVATE ortrain_any_gpu_tests ortrain_cuda GTest::gtest_main)
 add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
 
-add_test(NAME wide_accesses COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/wide_accesses.sh ${CMAKE_CUDA_COMPILER}
+add_test(NAME wide_accesses COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/wide_accesses.sh $CACHE{CUDAToolkit_NVCC_EXECUTABLE}
                                     -I${PROJECT_SOURCE_DIR} -I${ORTRAIN_DEPENDENCY_PREFIX}include)

@@ -186,7 +186,7 @@ TEST(Recipes, CountTheirLaunchesTruly) {
   for (const OpCase& example : op_cases()) {
     if (example.op->flops(example.signature()) > 3e6) continue;
     const KernelRequest request = request_whole(example);
-    const auto kernel = std::static_pointer_cast<const cuda::CudaKernel>(backend->make_kernel(0, request));
+    const auto kernel = backend->make_kernel(0, request);
     const int64_t before = stand_in::counts().launches;
     run_kernel(*backend, request, example.inputs, {.in_place = true});
     EXPECT_EQ(stand_in::counts().launches - before, 2 * kernel->launches()) << example.name;

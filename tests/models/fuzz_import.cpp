@@ -1,4 +1,4 @@
-// A libFuzzer target: whatever a file holds, it must give a model or a user's Error. 
+// A libFuzzer target: whatever a file holds, it must give a model or a user's Error.
 #include <unistd.h>
 
 #include <fstream>

@@ -205,6 +205,8 @@ std::vector<api::Metrics> api::Model::fit(Source training, std::optional<Source>
   declared.value("out", "DIR", "", arguments.train.out);
   take(options, declared);
   arguments.settle(validation.has_value(), state_->arguments.load.seed);
+  if (!arguments.train.out.empty())
+    require_inputs_safe(arguments.train.out, arguments.train.earlier, {state_->arguments.model});
 
   std::vector<Metrics> history;
   state_->during(callbacks, [&] {
@@ -238,6 +240,7 @@ api::Metrics api::Model::evaluate(Source data, const Options& options, const Cal
 
   Metrics metrics;
   state_->during(callbacks, [&] {
+    if (objective.loss.terms.empty()) objective.loss.terms = remembered_loss(*state_->engine).terms;
     std::vector<std::string> class_names;
     DataOpener opener(*state_->engine, settings, objective.loss, further, class_names);
     const Scores scores = opener.scorer(std::move(data), objective, batch)();
@@ -278,6 +281,7 @@ int64_t api::Model::predict_to(const fs::path& images, const fs::path& out, cons
   declare_prediction(declared, settings);
   declare_result_files(declared, files);
   take(options, declared);
+  files.other_inputs = {state_->arguments.model};
   int64_t samples = 0;
   state_->during(callbacks, [&] { samples = predict_files(*state_->engine, {images}, settings, files); });
   return samples;

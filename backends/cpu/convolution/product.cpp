@@ -106,6 +106,8 @@ void multiply_batch(const Product& product, Lookahead& lookahead) {
   }
 }
 
+int64_t lanes() { return kLanes; }
+
 void multiply_panels(const Product& product, Lookahead& lookahead) {
   if (product.transpose_a) return multiply_batch<1>(product, lookahead);
   if (product.a.row_stride == kPanel) return multiply_batch<kPanel>(product, lookahead);
@@ -120,7 +122,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ortrain::cpu {
 
+HWY_EXPORT(lanes);
 HWY_EXPORT(multiply_panels);
+
+int64_t vector_lanes() { return HWY_DYNAMIC_DISPATCH(lanes)(); }
 
 void multiply(const Product& product, Lookahead& lookahead) {
   HWY_DYNAMIC_DISPATCH(multiply_panels)(product, lookahead);

@@ -104,6 +104,8 @@ struct Product {
 };
 
 void multiply(const Product& product, Lookahead& lookahead);
+// The floats in one of this processor's vectors.
+int64_t vector_lanes();
 
 inline void multiply_before(const Product& product, std::initializer_list<std::span<const float>> needed_next) {
   Lookahead lookahead;
