@@ -31,10 +31,22 @@ def fused_batch_norm(layer: Any, inputs: Any, training: Any = None, mask: Any = 
     return tf.compat.v1.nn.fused_batch_norm(inputs, gamma, beta, *moments, layer.epsilon, layout, False, name)[0]
 
 
+def embed_captures(graph: onnx.GraphProto, traced: Any) -> None:
+    """tf2onnx makes inputs of the plain tensors that a layer holds, such as a Normalization's mean."""
+    captured = {inner.name: outer for outer, inner in traced.graph.captures}
+    for port in [port for port in graph.input if port.name in captured]:
+        graph.input.remove(port)
+        value = onnx.numpy_helper.from_array(captured[port.name].numpy())
+        graph.node.insert(0, onnx.helper.make_node("Constant", [], [port.name], value=value))
+
+
 def export(model: Any, path: Path | str) -> None:
     def forward(*inputs: Any) -> Any:
-        return model(inputs[0] if len(inputs) == 1 else list(inputs), training=False)
+        # Keras wraps grouped convolutions in a compiled function, which tf2onnx cannot look into.
+        with mock.patch.object(tf, "function", lambda body=None, **_: body or (lambda later: later)):
+            return model(inputs[0] if len(inputs) == 1 else list(inputs), training=False)
 
+    function = tf.function(forward)
     signature = [tf.TensorSpec(tensor.shape, tensor.dtype, tensor.name) for tensor in model.inputs]
     # This optimiser would fold each BatchNormalization into the convolution before it.
     optimizers = {name: each for name, each in tf2onnx.optimizer._optimizers.items() if name != "remove_back_to_back"}
@@ -42,7 +54,8 @@ def export(model: Any, path: Path | str) -> None:
         mock.patch.object(keras.layers.BatchNormalization, "call", fused_batch_norm),
         mock.patch.object(tf2onnx.optimizer, "_optimizers", optimizers),
     ):
-        exported, _ = tf2onnx.convert.from_function(tf.function(forward), signature, opset=17)
+        exported, _ = tf2onnx.convert.from_function(function, signature, opset=17)
+    embed_captures(exported.graph, function.get_concrete_function(*signature))
 
     for node in exported.graph.node:
         if node.op_type == "BatchNormalization" and (momentum := re.search(r"momentum_([0-9.]+)_", node.name)):

@@ -132,9 +132,13 @@ def check_family(make, exported_shape, shape, folder):
 
     y = torch.randn_like(expected)
     exact = gradients_by_pytorch(net, x.double(), y.double())
+    got = gradients_by_ortrain(kept, x, y, folder)
+    largest = max(np.linalg.norm(gradient) for gradient in exact.values())
+    for name, gradient in exact.items():
+        assert np.linalg.norm(gradient) < 1e-4 * largest or distance(got[name], gradient) < 0.5, f"{name} is wrong"
     ours, theirs = (
         distance(*(np.concatenate([each[name].ravel() for name in exact]) for each in (gradients, exact)))
-        for gradients in (gradients_by_ortrain(kept, x, y, folder), gradients_by_pytorch(net, x, y))
+        for gradients in (got, gradients_by_pytorch(net, x, y))
     )
     # Rounding tips ReLUs, so float32 is held to what PyTorch's own float32 achieves.
     assert ours < max(1e-2, 4 * theirs), f"the gradient is off by {ours:.1e}, and PyTorch's by {theirs:.1e}"

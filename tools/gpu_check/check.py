@@ -24,7 +24,7 @@ ORTRAIN = str(HERE / "bin" / "ortrain")
 TESTS = str(HERE / "bin" / "gpu_tests")
 TOTAL_SECONDS = 465
 SIZES = [(8, 64, 64), (16, 512, 512), (1, 2960, 5264)]
-REHEARSAL_SIZES = [(2, 16, 16)]
+REHEARSAL_SIZES = [(2, 64, 48)]
 # On an H100: how many times faster than each mode of PyTorch, and at most what share of its memory.
 SPEED_TARGETS = {"eager": 1.5, "compiled": 1.15}
 MEMORY_TARGET = 0.55
