@@ -41,7 +41,10 @@ KernelPtr make_convolution(const KernelRequest& request, const Device& device) {
 
 KernelPtr make_weight_gradient(const KernelRequest& request, const Device& device) {
   const auto& op = op_of<ConvolutionWeightGradient>(request);
-  const Method method = choose(op.window, op.groups, request.outputs[0].whole, request.inputs[0].whole, device);
+  const Shape& weight = request.outputs[0].whole;
+  if (op.groups > 1 && op.groups == weight.front() && weight.back() == 1)
+    return make_depthwise_weight_gradient(request, device);
+  const Method method = choose(op.window, op.groups, weight, request.inputs[0].whole, device);
   if (method == Method::winograd) return make_winograd_weight_gradient(request, device);
   if (method == Method::patches) return make_patch_weight_gradient(request, device);
   return make_library_weight_gradient(request, device);

@@ -13,8 +13,12 @@ KernelPtr make_winograd_weight_gradient(const KernelRequest& request, const Devi
 KernelPtr make_patch_convolution(const KernelRequest& request, const Device& device);
 KernelPtr make_patch_weight_gradient(const KernelRequest& request, const Device& device);
 
+// One filter for each channel.
+KernelPtr make_depthwise_weight_gradient(const KernelRequest& request, const Device& device);
+
 // Any convolution.
 KernelPtr make_library_convolution(const KernelRequest& request, const Device& device);
+
 KernelPtr make_library_weight_gradient(const KernelRequest& request, const Device& device);
 
 }  // namespace ortrain::cpu
