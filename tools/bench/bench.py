@@ -62,6 +62,14 @@ def run(command: Command) -> dict[str, Any]:
     return {**json.loads(output), "peak_bytes": usage.ru_maxrss * 1024}
 
 
+def peak_flops(threads: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / "peak"
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, HERE / "peak.cpp", "-o", program], check=True)
+        return float(run(["env", f"OMP_NUM_THREADS={threads}", program])["flops_per_second"])
+
+
 class Race:
     def __init__(self, options: argparse.Namespace, row: Row, mode: str, folder: Path) -> None:
         self.options, self.row, self.mode = options, row, mode
@@ -155,7 +163,7 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    peak = run([sys.executable, HERE / "torch_peer.py", "peak", "--threads", options.threads])["flops_per_second"]
+    peak = peak_flops(options.threads)
     print(f"{options.threads} threads; measured peak {peak / 1e9:.0f} GFLOP/s")
     print("Layers are rated by the direct method's arithmetic, so Winograd's can pass 100% of the peak.")
     leads = {}

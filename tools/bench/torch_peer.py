@@ -1,12 +1,11 @@
-"""PyTorch's side of the race. It also exports the networks for the others, and measures the machine's peak."""
+"""PyTorch's side of the race. It also exports the networks for the others."""
 
 import argparse
-import json
 import warnings
 
 import torch
 from networks import NETWORKS
-from timing import median_seconds, report
+from timing import report
 
 
 def export(network: torch.nn.Module, image: torch.Tensor, training: bool, file: str) -> None:
@@ -38,19 +37,9 @@ def race(network: torch.nn.Module, image: torch.Tensor, training: bool, job: str
     return report(step, steps)
 
 
-def peak_flops() -> float:
-    """The faster of a large matrix product and a direct convolution in oneDNN's own layout."""
-    side = 2048
-    matrix = torch.rand(side, side)
-    image, filters = (torch.rand(shape).to_mkldnn() for shape in ((1, 128, 256, 256), (128, 128, 3, 3)))
-    product = 2 * side**3 / median_seconds(lambda: matrix @ matrix, 5)
-    convolution = 2 * 9 * 128 * image.numel() / median_seconds(lambda: torch.conv2d(image, filters, padding=1), 5)
-    return float(max(product, convolution))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["eager", "channels-last", "compiled", "export", "peak"])
+    parser.add_argument("job", choices=["eager", "channels-last", "compiled", "export"])
     parser.add_argument("--network", choices=NETWORKS)
     parser.add_argument("--shape", type=int, nargs="+")
     parser.add_argument("--mode", choices=["train", "infer"])
@@ -60,8 +49,6 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
-    if options.job == "peak":
-        return print(json.dumps({"flops_per_second": peak_flops()}))
     training = options.mode == "train"
     network, image = NETWORKS[options.network]().train(training), torch.rand(options.shape)
     if options.job == "export":

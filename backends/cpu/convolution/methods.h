@@ -18,7 +18,6 @@ KernelPtr make_depthwise_weight_gradient(const KernelRequest& request, const Dev
 
 // Any convolution.
 KernelPtr make_library_convolution(const KernelRequest& request, const Device& device);
-
 KernelPtr make_library_weight_gradient(const KernelRequest& request, const Device& device);
 
 }  // namespace ortrain::cpu
