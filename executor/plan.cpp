@@ -117,10 +117,10 @@ class Planner {
     if (idle > 0) line += text(", leaving {} idle", idle);
     if (trials.size() == 1)
       return line + (idle > 0 ? ": there are no more samples in a batch. --strategy auto also splits rows." : ".");
-    line += text(": predicted {:.3g} ms, against", 1e3 * chosen.seconds);
+    line += text(": predicted {}, against", format_duration(chosen.seconds));
     for (const Trial& other : trials) {
       if (&other == &chosen) continue;
-      line += text(" {:.3g} ms {}{},", 1e3 * other.seconds, other.candidate.describe(),
+      line += text(" {} {}{},", format_duration(other.seconds), other.candidate.describe(),
                    other.fits ? "" : " (over the budget)");
     }
     line.back() = '.';
