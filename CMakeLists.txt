@@ -3,7 +3,7 @@ project(ortrain VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ORTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(ORTRAIN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(ORTRAIN_PYTHON "Build the Python module" ${SKBUILD})
+option(ORTRAIN_PYTHON "Build the Python module" OFF)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Settings.cmake)
@@ -12,9 +12,7 @@ include(cmake/Settings.cmake)
 add_custom_target(product)
 
 foreach(folder runtime ops models executor backends/cpu backends/cuda backends/cluster data training tools)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 
 add_subdirectory(tools/api)
