@@ -35,6 +35,30 @@ TEST_F(Train, LearnsAndItsBestModelScoresAsReported) {
   EXPECT_EQ(run("eval run/best.onnx --images cells/images --masks predicted")["iou"], 1);
 }
 
+// The figures are those of the release that stored the run: of its model, and of six unbroken steps.
+TEST_F(Train, ARunOfVersion1OpensAndGoesOn) {
+  fs::copy(ORTRAIN_STORED_RUNS "/version1", ".", fs::copy_options::recursive | fs::copy_options::overwrite_existing);
+  fs::remove_all("cells");
+  run("new cells --out cells --count 4 --side 32");
+  EXPECT_NEAR(run("eval run/last.onnx" + data)["loss"], 1.380156, 1e-4);
+  const auto resumed = run("train --config run/options.toml --steps 6 --out run --resume");
+  EXPECT_NEAR(resumed["loss"], 1.469086, 1e-3);
+  EXPECT_NEAR(resumed["best"]["validation"]["loss"], 1.410547, 1e-4);
+}
+
+TEST_F(Train, EveryStageOfCompilationCanBeDrawn) {
+  const auto shows = [](const std::string& stage, const char* words) {
+    return attempt("inspect unet.onnx --devices cpu:0,cpu:1 --strategy spatial --dot " + stage).out.find(words) !=
+           std::string::npos;
+  };
+  EXPECT_TRUE(shows("imported", "Concat") && !shows("imported", "Update"));
+  EXPECT_TRUE(shows("training", "Concat") && shows("training", "Update"));
+  EXPECT_TRUE(shows("fused", "Moments") && shows("fused", "Update"));
+  EXPECT_TRUE(shows("final", "Update") && !shows("final", "Moments"));
+  EXPECT_TRUE(shows("program", "cpu:1 collective"));
+  expect_refusal("inspect unet.onnx --dot last", 1, {"'last'", "fused"});
+}
+
 TEST_F(Train, ResumingGivesTheBitsOfAnUnbrokenRun) {
   const std::string recipe = train +
                              " --batch 2 --accumulate 2 --crop 16x16 --augment flip,rotate,noise --val-split 0.2"
