@@ -37,6 +37,14 @@ int64_t parse_bytes(std::string_view size) {
   return static_cast<int64_t>(amount);
 }
 
+std::string format_duration(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (seconds < 1) return text("{:.3g} ms", seconds * 1000);
+  if (whole < 60) return text("{:.3g} s", seconds);
+  if (whole < 3600) return text("{} min {:02} s", whole / 60, whole % 60);
+  return text("{} h {:02} min", whole / 3600, whole / 60 % 60);
+}
+
 bool matches_glob(std::string_view pattern, std::string_view name) {
   // On a mismatch only the latest star need take one more character.
   size_t star = std::string_view::npos;

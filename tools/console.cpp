@@ -83,14 +83,6 @@ void Console::epoch_ended(const EpochRecord& epoch) {
   say(line);
 }
 
-std::string format_duration(double seconds) {
-  const int64_t whole = std::llround(seconds);
-  if (seconds < 1) return text("{:.3g} ms", seconds * 1000);
-  if (whole < 60) return text("{:.3g} s", seconds);
-  if (whole < 3600) return text("{} min {:02} s", whole / 60, whole % 60);
-  return text("{} h {:02} min", whole / 3600, whole / 60 % 60);
-}
-
 std::string format_scores(const Scores& scores) {
   std::string line = text("loss {:.4g}", scores.loss);
   if (scores.overall) line += text(", IoU {:.3f}, Dice {:.3f}", scores.overall->iou, scores.overall->dice);

@@ -57,7 +57,6 @@ class Console : public Observer {
   double recent_step_seconds_ = 0;
 };
 
-std::string format_duration(double seconds);      // "250 ms", "3 min 20 s", "2 h 05 min"
 std::string format_scores(const Scores& scores);  // "loss 0.2113, IoU 0.903, Dice 0.949"
 // "cpu:0 (12.0 MiB), cpu:1 (12.0 MiB), strategy data"
 std::string format_devices(const Plan& plan);
