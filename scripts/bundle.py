@@ -61,6 +61,20 @@ def copy(prefix: Path, binaries: list[str]) -> None:
     write_notices(prefix / "share" / "licenses" / "ortrain", set(libraries.values()))
 
 
+def weaken_unique_symbols(library: Path) -> None:
+    """The loader shares GNU's unique symbols between all libraries, whatever their names. Two copies of libstdc++
+    would then share the numbers of their locales' facets, but not the facets, and crash."""
+    size, unique, weak = 24, 10, 2  # An ELF64 symbol's bytes, and two of the bindings in its fifth.
+    section = re.search(r"\.dynsym +DYNSYM +\w+ (\w+) (\w+)", output_of("readelf", "--wide", "--sections", library))
+    assert section is not None
+    start, length = (int(number, 16) for number in section.groups())
+    content = bytearray(library.read_bytes())
+    for info in range(start + 4, start + length, size):
+        if content[info] >> 4 == unique:
+            content[info] = weak << 4 | content[info] & 15
+    library.write_bytes(content)
+
+
 def rename(prefix: Path, patchelf: str) -> None:
     """A process loads one library of each name, and Python may already have an older libstdc++ or libz."""
     bundled = [file for file in (prefix / "lib" / "ortrain").iterdir() if not file.name.startswith(SHARED_WITH_OTHERS)]
@@ -71,6 +85,7 @@ def rename(prefix: Path, patchelf: str) -> None:
     for file in [*prefix.rglob("*.so*"), *(prefix / "bin").iterdir()]:
         if names.keys() & output_of(patchelf, "--print-needed", file).split():
             output_of(patchelf, *replacements, file)
+        weaken_unique_symbols(file)
 
 
 def main() -> None:

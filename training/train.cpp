@@ -108,7 +108,10 @@ class Trainer {
     for (int64_t step = state_.step + 1; step <= total_steps_; ++step) {
       if (has_stalled()) return TrainResult::End::stopped_early;
       // The last step is timed, which stops it from overlapping another.
-      if (step == total_steps_ && plan_.devices.size() > 1) engine_.session().time_next_run();
+      if (step == total_steps_ && plan_.devices.size() > 1) {
+        retire_all_but(0);
+        engine_.session().time_next_run();
+      }
       enqueue_step(step, loader);
       if (step == total_steps_) break;
       const bool stops = engine_.agrees_to_stop();
