@@ -6,8 +6,15 @@ import sys
 import rattler
 
 
+def strict_form(specification: str) -> str:
+    """Conda's NAME=VERSION=BUILD, whose last two parts may be missing, as rattler wants it."""
+    name, version, build = [*specification.split("="), "*", "*"][:3]
+    return f"{name} {version if version == '*' else version + '.*'} {build}"
+
+
 async def install(prefix: str, specifications: list[str]) -> None:
-    records = await rattler.solve(["conda-forge"], specifications, virtual_packages=rattler.VirtualPackage.detect())
+    wanted = [strict_form(specification) for specification in specifications]
+    records = await rattler.solve(["conda-forge"], wanted, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
