@@ -59,7 +59,7 @@ class NpyWriter final : public Writer {
   std::mutex mutex_;
 };
 
-uint8_t to_byte(float value) { return value > 0 ? static_cast<uint8_t>(std::min(value, 1.F) * 255 + 0.5F) : 0; }
+uint8_t to_byte(float value) { return value > 0 ? static_cast<uint8_t>(std::lround(std::min(value, 1.F) * 255)) : 0; }
 
 // What the writers of image files share. A subclass turns a piece of the model's output into the picture's bytes.
 class ImageWriter : public Writer {

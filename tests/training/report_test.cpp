@@ -38,7 +38,7 @@ TEST(Report, ThePageStandsAloneAndKeepsNamesAsText) {
 
 TEST(Report, ALongCurveStaysSmall) {
   Curve curve;
-  for (double step = 0; step < 100000; ++step) curve.points.push_back({step, 1 / step});
+  for (int step = 0; step < 100000; ++step) curve.points.push_back({1.0 * step, 1.0 / step});
   const std::string chart = line_chart("Loss", "step", {curve});
   EXPECT_LT(chart.size(), 10000);
   EXPECT_FALSE(holds(chart, "inf") || holds(chart, "nan"));
