@@ -17,7 +17,8 @@ awk '/^```python/ { inside = 1; next } inside && /^```/ { exit } inside' "$root/
 test -s trained.onnx
 
 for page in "$root"/README.md "$root"/docs/*.md; do
-  for link in $(grep -oP '\]\(\K[^)#]+' "$page" || true); do
+  # In a block of code, `](` is part of a lambda.
+  for link in $(sed '/^```/,/^```/d' "$page" | grep -oP '\]\(\K[^)#]+' || true); do
     [[ -e $(dirname "$page")/$link ]] || { echo "$page links to $link, which is missing" && exit 1; }
   done
 done
