@@ -8,6 +8,7 @@
 
 #include "runtime/error.h"
 #include "runtime/units.h"
+#include "tools/console.h"
 #include "training/run_folder.h"
 
 namespace ortrain {
@@ -202,6 +203,14 @@ std::string format_option_file(const Options& options, const Arguments& argument
   file += text("\n[{}]\n", kFactsTable);
   for (const auto& [name, value] : facts) file += text("{} = {}\n", name, toml_string(value));
   return file;
+}
+
+std::string option_file_of(const RunStart& start, const Options& options, const Arguments& arguments) {
+  return format_option_file(options, arguments,
+                            {{"ortrain", ORTRAIN_VERSION},
+                             {"devices", format_devices(start.plan)},
+                             {"hardware", start.hardware},
+                             {"precision", name_of(start.precision)}});
 }
 
 }  // namespace ortrain

@@ -5,6 +5,8 @@
 
 namespace ortrain {
 
+struct RunStart;
+
 // Keys are the options' names, with - or _. The file may be UTF-8, UTF-16 or Windows-1252, with any line ends.
 Arguments read_option_file(const std::filesystem::path& path, const Options& options);
 
@@ -16,5 +18,8 @@ void add_stored(Arguments& arguments, Arguments stored, const Options& options);
 // which reading skips.
 std::string format_option_file(const Options& options, const Arguments& arguments,
                                const std::vector<std::pair<std::string, std::string>>& facts);
+
+// A run's options.toml, whose facts are the version, the devices and the precision.
+std::string option_file_of(const RunStart& start, const Options& options, const Arguments& arguments);
 
 }  // namespace ortrain

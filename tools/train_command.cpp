@@ -16,14 +16,6 @@ constexpr std::string_view kKeptOnResuming[] = {"mean",        "std",           
                                                 "classes",     "ignore-label",  "loss",   "class-weights",
                                                 "focal-gamma", "output-weights"};
 
-std::string option_file_of(const Invocation& call, const RunStart& start) {
-  return format_option_file(call.options, call.arguments,
-                            {{"ortrain", ORTRAIN_VERSION},
-                             {"devices", format_devices(start.plan)},
-                             {"hardware", start.hardware},
-                             {"precision", name_of(start.precision)}});
-}
-
 // The options that all the ranks of a job must share. Paths and devices may differ from machine to machine.
 std::string account_of(const Invocation& call) {
   std::string lines;
@@ -72,7 +64,9 @@ class TrainCommand final : public Command {
   void run(const Invocation& call) override {
     settle_options();
     require_inputs_safe(recipe_.train.out, recipe_.train.earlier, {engine_.model, call.config()});
-    recipe_.train.option_file = [&call](const RunStart& start) { return option_file_of(call, start); };
+    recipe_.train.option_file = [&call](const RunStart& start) {
+      return option_file_of(start, call.options, call.arguments);
+    };
     const std::unique_ptr<Engine> engine = engine_.open(call.console);
     require_agreement(engine->backend(), "the options", account_of(call));
     const auto [training, validation] = open_data(*engine);

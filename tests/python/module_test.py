@@ -55,6 +55,24 @@ class ModuleTest(unittest.TestCase):
         self.assertEqual(ortrain.load(run / "last.onnx").predict_to(self.folder / "x.npy", self.folder / "z.npy"), 8)
         np.testing.assert_allclose(np.load(self.folder / "z.npy"), self.model.predict(self.images), atol=1e-4)
 
+    def test_a_run_records_its_options_and_resumes_with_them(self) -> None:
+        np.save(self.folder / "x.npy", self.images)
+        run = self.folder / "run"
+        pairs = (self.folder / "x.npy", self.masks)
+        recipe = {"loss": "dice", "mean": 0.5, "std": 0.25, "verbose": False}
+        self.model.fit(*pairs, steps=2, out=run, **recipe)
+        recorded = (run / "options.toml").read_text()
+        for line in ('loss = "dice"', "threads = 2", f'images = "{pairs[0]}"', f'model = "{self.file}"', "[run]"):
+            self.assertIn(line, recorded.splitlines())
+
+        resumed, undisturbed = (ortrain.load(self.file, devices=["cpu:0", "cpu:1"], threads=2) for _ in range(2))
+        resumed.fit(*pairs, steps=4, out=run, resume=True, verbose=False)
+        undisturbed.fit(*pairs, steps=4, **recipe)
+        for name, values in resumed.weights().items():
+            np.testing.assert_array_equal(values, undisturbed.weights()[name])
+        with self.assertRaisesRegex(ortrain.Error, "--loss"):
+            resumed.fit(*pairs, steps=6, out=run, resume=True, loss="bce")
+
     def test_weights_have_the_files_shapes_and_can_be_set(self) -> None:
         weights = self.model.weights()
         self.assertIn((4, 1, 3, 3), [values.shape for values in weights.values()])

@@ -7,6 +7,7 @@
 #include "tools/api/arrays.h"
 #include "tools/api/listener.h"
 #include "tools/common_options.h"
+#include "tools/option_file.h"
 #include "training/batch_stream.h"
 #include "training/evaluate.h"
 #include "training/report/measures.h"
@@ -135,6 +136,14 @@ std::vector<EpochRecord> fit_pairs(Engine& engine, DataOpener& opener, api::Pair
   return train(engine, examples, checked, arguments.train).history;
 }
 
+// Names the data as the command line would, as far as they are files.
+void add_paths(Arguments& arguments, const api::Source& source, const std::string& prefix) {
+  const auto* pairs = std::get_if<api::Pairs>(&source);
+  if (pairs == nullptr) return;
+  if (const auto* path = std::get_if<fs::path>(&pairs->images)) arguments[prefix + "images"] = {path->string()};
+  if (const auto* path = std::get_if<fs::path>(&pairs->targets)) arguments[prefix + "masks"] = {path->string()};
+}
+
 void refuse_for_batches(const api::Options& options) {
   constexpr std::string_view kNeedAllData[] = {"out",        "resume", "overwrite", "checkpoint-every", "batch",
                                                "accumulate", "crop",   "augment",   "val-split"};
@@ -203,8 +212,19 @@ std::vector<api::Metrics> api::Model::fit(Source training, std::optional<Source>
   ortrain::Options declared;
   arguments.declare(declared);
   declared.value("out", "DIR", "", arguments.train.out);
-  take(options, declared);
+  // The run's folder is one of `ortrain train`: either may resume what the other began.
+  const std::unique_ptr<Command> command = make_train_command();
+  ortrain::Options of_command;
+  command->declare(of_command);
+  Arguments given = arguments_of(options, declared);
+  command->complete(given, of_command);
+  declared.apply(given);
   arguments.settle(validation.has_value(), state_->arguments.load.seed);
+
+  given.merge(arguments_of(state_->options, of_command));
+  add_paths(given, training, "");
+  if (validation) add_paths(given, *validation, "val-");
+  arguments.train.option_file = [&](const RunStart& start) { return option_file_of(start, of_command, given); };
   if (!arguments.train.out.empty())
     require_inputs_safe(arguments.train.out, arguments.train.earlier, {state_->arguments.model});
 
