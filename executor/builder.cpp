@@ -37,6 +37,11 @@ std::optional<Fragment> Fragment::view(const Region& box) const {
   return Fragment{part, {span.buffer, span.offset + offset_of(box, region()) * size_of(part.dtype), part.bytes()}};
 }
 
+std::optional<Fragment> Fragment::operand_view(const Region& box) const {
+  const std::optional<Fragment> part = view(box);
+  return part && part->span.offset % kOperandAlignment == 0 ? part : std::nullopt;
+}
+
 double identity_of(Combiner combiner) { return std::array{0.0, -HUGE_VAL, HUGE_VAL}[static_cast<int>(combiner)]; }
 
 ProgramBuilder::ProgramBuilder(Backend& backend, int64_t workspace_limit, KernelMaker make_kernel)
@@ -62,14 +67,21 @@ void ProgramBuilder::emit(int device, Lane lane, decltype(Instruction::action) a
 }
 
 void ProgramBuilder::launch(int device, const OpPtr& op, const std::vector<Fragment>& inputs,
-                            const std::vector<Fragment>& outputs, double flops, std::vector<bool> unchanging) {
+                            const std::vector<Fragment>& outputs, double flops, std::vector<bool> unchanging,
+                            const BandsByInput& bands) {
   unchanging.resize(inputs.size());
   KernelRequest request{.op = op, .unchanging = std::move(unchanging), .workspace_limit = workspace_limit_};
   Launch launch{.op = op, .flops = flops};
   for (const Fragment& input : inputs) {
     request.inputs.push_back(input.operand);
     launch.inputs.push_back(input.span);
-    launch.bytes_moved += input.span.bytes;
+    launch.bytes_moved += input.operand.bytes();
+  }
+  for (const auto& [input, fragments] : bands) {
+    for (const Fragment& band : fragments) {
+      request.bands.push_back({input, band.region()[1]});
+      launch.inputs.push_back(band.span);
+    }
   }
   for (const Fragment& output : outputs) {
     request.outputs.push_back(output.operand);

@@ -1,6 +1,7 @@
 // Appends buffers and instructions to a program, and knows the way between any two places in memory.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "executor/program.h"
@@ -15,7 +16,11 @@ struct Fragment {
   const Region& region() const { return operand.region; }
   // The fragment's own bytes for a box inside it, if they are one run.
   std::optional<Fragment> view(const Region& box) const;
+  // The same, if they are also aligned as a kernel's operand must be.
+  std::optional<Fragment> operand_view(const Region& box) const;
 };
+
+using BandsByInput = std::map<int, std::vector<Fragment>>;
 
 // The partial result of nothing.
 double identity_of(Combiner combiner);
@@ -38,8 +43,10 @@ class ProgramBuilder {
   Fragment allocate(const Operand& operand, int device, BufferRole role, Tier tier = Tier::device);
   Fragment allocate_persistent(const Operand& operand, int device, BufferRole role);
 
+  bool reads_bands(const Op& op, int input) const { return backend_.reads_bands(op, input); }
+  // An input that has bands has no memory of its own.
   void launch(int device, const OpPtr& op, const std::vector<Fragment>& inputs, const std::vector<Fragment>& outputs,
-              double flops = 0, std::vector<bool> unchanging = {});
+              double flops = 0, std::vector<bool> unchanging = {}, const BandsByInput& bands = {});
   // total = combiner(total, part), on one device.
   void combine(Combiner combiner, const Fragment& total, const Fragment& part);
   void fill_with_identity(Combiner combiner, const Fragment& target);

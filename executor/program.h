@@ -48,7 +48,7 @@ const char* name_of(Lane lane);
 struct Launch {
   OpPtr op;
   std::shared_ptr<const Kernel> kernel;
-  std::vector<Span> inputs;
+  std::vector<Span> inputs;  // The op's, and then their bands.
   std::vector<Span> outputs;
   Span workspace;
   Span kept;

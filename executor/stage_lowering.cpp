@@ -12,7 +12,8 @@ namespace {
 struct Task {
   int device = 0;
   Piece piece;
-  std::map<ValueId, Fragment> at_hand;  // Also what the piece's earlier nodes have made.
+  std::map<ValueId, Fragment> at_hand;   // Also what the piece's earlier nodes have made.
+  std::map<size_t, BandsByInput> bands;  // By position in the stage: inputs that are not at hand in one piece.
   Assembly assembly;
 };
 
@@ -95,7 +96,7 @@ class StageLowering {
       const Node& node = graph_.nodes[stage_.nodes[i]];
       for (int input = 0; task.piece.computed[i] && input < std::ssize(node.inputs); ++input) {
         builder_.layer = node.layer;
-        visit(i, node.inputs[input], space(stage_.nodes[i]).reads(input, *task.piece.computed[i]));
+        visit(i, input, space(stage_.nodes[i]).reads(input, *task.piece.computed[i]));
       }
     }
   }
@@ -103,8 +104,17 @@ class StageLowering {
   // Fetches each outside value once, with all that the piece's nodes read of it.
   void start(Task& task) {
     std::map<ValueId, Region> needs;
-    for_each_read(task, [&](size_t, ValueId value, const Region& region) {
+    for_each_read(task, [&](size_t position, int input, const Region& region) {
+      const Node& node = graph_.nodes[stage_.nodes[position]];
+      const ValueId value = node.inputs[input];
       if (made_here_.contains(value) || is_empty(region)) return;
+      if (builder_.reads_bands(*node.op, input)) {
+        std::vector<Fragment> bands = storage_.fetch_bands(value, region, task.device, task.assembly);
+        if (!bands.empty()) {
+          task.bands[position][input] = std::move(bands);
+          return;
+        }
+      }
       Region& need = needs.try_emplace(value, region).first->second;
       need = bounding_box(need, region);
     });
@@ -128,11 +138,12 @@ class StageLowering {
     const Region& part = *task.piece.computed[position];
     builder_.layer = node.layer;
 
+    const BandsByInput& bands = task.bands[position];
     std::vector<Fragment> inputs;
     std::vector<bool> unchanging;
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
       const Operand wanted = storage_.operand(node.inputs[i], own.reads(i, part));
-      inputs.push_back(wanted.size() == 0
+      inputs.push_back(wanted.size() == 0 || bands.contains(i)
                            ? Fragment{wanted, {}}
                            : storage_.gather({task.at_hand.at(node.inputs[i])}, wanted, task.device, task.assembly));
       unchanging.push_back(context_.unchanging[node.inputs[i]] && !in_pieces_.contains(task.device));
@@ -148,7 +159,7 @@ class StageLowering {
     if (!node.op->is_view()) {
       const double share =
           static_cast<double>(element_count(part)) / static_cast<double>(element_count(own.domain.extents));
-      builder_.launch(task.device, node.op, inputs, outputs, share * node.op->flops(own.signature), unchanging);
+      builder_.launch(task.device, node.op, inputs, outputs, share * node.op->flops(own.signature), unchanging, bands);
     }
     for (int i = 0; task.piece.owned[position] && i < std::ssize(node.outputs); ++i)
       keep(task, position, i, outputs[i]);
@@ -181,8 +192,7 @@ class StageLowering {
     const ValueId value = graph_.nodes[stage_.nodes[position]].outputs[output];
     if (context_.stored[value] && written.size() > 0 && context_.staging.tiers[value] == Tier::device &&
         task.piece.owned[position] == task.piece.computed[position] && !is_begun(value, task.device, written.region)) {
-      const std::optional<Fragment> view = home(task.device, position, output).view(written.region);
-      if (view && view->span.offset % kOperandAlignment == 0) return *view;
+      if (const auto view = home(task.device, position, output).operand_view(written.region)) return *view;
     }
     return builder_.allocate(written, task.device, role_of(position));
   }

@@ -107,6 +107,32 @@ Fragment Storage::fetch(ValueId value, const Region& region, int device, bool ke
   return fragment;
 }
 
+std::vector<Fragment> Storage::fetch_bands(ValueId value, const Region& region, int device, Assembly& assembly) {
+  if (graph_.values[value].kind != ValueKind::computed || is_empty(region)) return {};
+  const auto with_rows = [&](Range rows) {
+    Region band = region;
+    band[1] = rows;
+    return band;
+  };
+  std::optional<Fragment> own;
+  for (const Fragment& fragment : fragments(value)) {
+    if (builder_.device_of(fragment) != device || builder_.tier_of(fragment) != Tier::device) continue;
+    if (fragment.operand_view(region)) return {};
+    const Range rows = fragment.region()[1];
+    if (!own && !intersect(rows, region[1]).empty()) own = fragment.operand_view(with_rows(rows));
+  }
+  if (!own) return {};
+
+  std::vector<Fragment> bands;
+  const auto add_halo = [&](Range rows) {
+    if (!rows.empty()) bands.push_back(gather(fragments_[value], operand(value, with_rows(rows)), device, assembly));
+  };
+  add_halo({region[1].begin, own->region()[1].begin});
+  bands.push_back(*own);
+  add_halo({own->region()[1].end, region[1].end});
+  return bands;
+}
+
 Fragment Storage::gather(const std::vector<Fragment>& sources, const Operand& wanted, int device, Assembly& assembly) {
   std::vector<const Fragment*> nearest_first;
   for (const Fragment& source : sources) {
@@ -119,8 +145,7 @@ Fragment Storage::gather(const std::vector<Fragment>& sources, const Operand& wa
   });
   for (const Fragment* source : nearest_first) {
     if (builder_.device_of(*source) != device || builder_.tier_of(*source) != Tier::device) continue;
-    const std::optional<Fragment> view = source->view(wanted.region);
-    if (view && view->span.offset % kOperandAlignment == 0) return *view;
+    if (const std::optional<Fragment> view = source->operand_view(wanted.region)) return *view;
   }
 
   Fragment target = builder_.allocate(wanted, device, BufferRole::communication);

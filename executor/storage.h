@@ -39,7 +39,10 @@ class Storage {
 
   // Starts bringing a region to a device, as a kernel's operand. With `keep`, a copy is remembered for later fetches.
   Fragment fetch(ValueId value, const Region& region, int device, bool keep, Assembly& assembly);
-  // The same from the given fragments, which together must hold the region.
+  // The same as bands along axis 1: the device's own rows where they lie, and their halo. Gives none if the device has
+  // no such rows, or if fetch() would copy nothing.
+  std::vector<Fragment> fetch_bands(ValueId value, const Region& region, int device, Assembly& assembly);
+  // As fetch(), from the given fragments, which together must hold the region.
   Fragment gather(const std::vector<Fragment>& sources, const Operand& wanted, int device, Assembly& assembly);
   void finish(Assembly& assembly);
 

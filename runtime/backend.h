@@ -57,6 +57,12 @@ struct Operand {
   int64_t bytes() const { return size() * size_of(dtype); }
 };
 
+// A packed tensor that holds a range of an input's axis 1, and the input's own region of the other axes.
+struct Band {
+  int input = 0;
+  Range rows;
+};
+
 // One part of an op's domain. The operands hold exactly what the op reads and writes for that part. The part is never
 // empty, but an input may be. Where the part cuts a reduced axis, the output is that part's own partial result.
 struct KernelRequest {
@@ -67,6 +73,9 @@ struct KernelRequest {
   std::vector<bool> unchanging;
   // What the planner would like the workspace to stay below. A kernel that cannot may take more.
   int64_t workspace_limit = INT64_MAX;
+  // Only for inputs that the back end reads_bands() of. An input's bands ascend and adjoin, and together hold at least
+  // its region. It then has no address of its own: those of the bands follow those of all the inputs.
+  std::vector<Band> bands;
 };
 
 KernelRequest request_part(OpPtr op, const Signature& signature, const Domain& domain, const Region& part);
@@ -161,6 +170,8 @@ class Backend {
   // Which of the devices' ranks this process is.
   virtual int rank() const { return 0; }
 
+  // Whether kernels take this input in bands, so that a device's rows need not be copied to join their halo.
+  virtual bool reads_bands(const Op& /*op*/, int /*input*/) const { return false; }
   // Throws an Error if the back end cannot run the op in that form.
   virtual std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) = 0;
 

@@ -64,6 +64,7 @@ class ClusterBackend final : public Backend {
   const BackendOptions& options() const override { return own_->options(); }
   int rank() const override { return network_->rank(); }
 
+  bool reads_bands(const Op& op, int input) const override { return own_->reads_bands(op, input); }
   // Another process's kernels never run here: only their sizes matter, and one of our devices stands in for those.
   std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
     return own_->make_kernel(local(device) % static_cast<int>(own_->devices().size()), request);

@@ -50,6 +50,7 @@ class CpuBackend final : public Backend {
 
   const BackendOptions& options() const override { return options_; }
 
+  bool reads_bands(const Op& op, int input) const override { return cpu::reads_bands(op, input); }
   KernelPtr make_kernel(int /*device*/, const KernelRequest& request) override {
     return cpu::make_kernel(request, device_);
   }

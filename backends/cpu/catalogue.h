@@ -6,6 +6,7 @@
 namespace ortrain::cpu {
 
 KernelPtr make_kernel(const KernelRequest& request, const Device& device);
+bool reads_bands(const Op& op, int input);
 
 KernelPtr make_convolution(const KernelRequest& request, const Device& device);
 KernelPtr make_weight_gradient(const KernelRequest& request, const Device& device);

@@ -59,23 +59,46 @@ inline Range steps_inside(int64_t first, int64_t step, int64_t count, int64_t ex
 
 // An op's sources, side by side. It is made with the kernel, and a copy is given addresses at each launch.
 struct Input {
+  struct Band {
+    Range rows;  // Of the grid, along `band_axis`.
+    int argument = 0;
+    const float* x = nullptr;
+  };
+
   struct Part {
     Range channels;
     float slope = 1;
     bool affine = false;
     int64_t affine_stride = 0;  // From one sample's scales to the next.
-    const float* x = nullptr;
+    std::vector<Band> bands;    // One, unless the request has more.
     const float* scale = nullptr;
     const float* shift = nullptr;
 
     bool is_plain() const { return !affine && slope == 1; }
+    const Band& band_holding(int64_t row) const {
+      return *std::find_if(bands.begin(), bands.end() - 1, [&](const Band& band) { return row < band.rows.end; });
+    }
   };
 
   Input(const KernelRequest& request, const Sources& sources, int first_input);
   Input bound(const KernelArguments& arguments) const;
 
+  // The first channel of a pixel of the grid. The rest of its row follows, and so do the band's later rows.
+  const float* pixel(const Part& part, int64_t sample, Point at) const {
+    const Band& band = part.band_holding(at[band_axis]);
+    Grid held = grid;
+    held.extents[band_axis] = band.rows.size();
+    at[band_axis] -= band.rows.begin;
+    return band.x + held.pixel(sample, at) * part.channels.size();
+  }
+  // Whether these rows of a plane are in one band.
+  bool holds_together(const Part& part, Range rows) const {
+    return band_axis != 1 || rows.end <= part.band_holding(rows.begin).rows.end;
+  }
+
   int first_input;
   Grid grid;
+  int band_axis;  // The first that the tensor has.
   int64_t channels = 0;
   std::vector<Part> parts;
 };

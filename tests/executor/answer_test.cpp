@@ -90,6 +90,22 @@ TEST(Answer, HalosTravelWhileTheInteriorIsComputed) {
   expect_same_outcome(outcome(step, *backend, plan), outcome(step, 1, {}));
 }
 
+TEST(Answer, ABandIsCopiedToJoinItsHaloOnlyWhereKernelsNeedThat) {
+  const Step step = unet_step({.batch = 3, .height = 128, .width = 16, .channels = 16, .levels = 1});
+  const auto copied_bytes = [&](bool reads_bands) {
+    DisguisedBackend backend(cpu_devices(2), {.shares_host_memory = reads_bands});
+    const Plan plan = make_plan(step.graph, backend, {Strategy::spatial});
+    expect_same_outcome(outcome(step, backend, plan), outcome(step, 1, {}));
+    int64_t bytes = 0;
+    for (const Instruction& instruction : plan.program->instructions) {
+      if (kind_of(*plan.program, instruction) == "CopyBox") bytes += instruction.as<Launch>()->bytes_moved;
+    }
+    return bytes;
+  };
+  // Of a band's 64 rows, only the one that the neighbour needs is packed.
+  EXPECT_LT(20 * copied_bytes(true), copied_bytes(false));
+}
+
 TEST(Answer, RandomlyDelayedStreamsGiveTheSameBits) {
   const Step step = unet_step({.height = 16, .width = 8, .levels = 1});
   for (const bool is_host : {true, false}) {

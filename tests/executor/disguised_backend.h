@@ -26,6 +26,10 @@ class DisguisedBackend final : public Backend {
   }
 
   const BackendOptions& options() const override { return real_->options(); }
+  // As a GPU, it has bands joined to their halos.
+  bool reads_bands(const Op& op, int input) const override {
+    return disguise_.shares_host_memory && real_->reads_bands(op, input);
+  }
   std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
     return std::make_shared<SlowKernel>(real_->make_kernel(device, request));
   }

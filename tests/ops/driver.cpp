@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "runtime/random.h"
 #include "tests/ops/reference.h"
@@ -52,6 +53,17 @@ class GuardedBuffer {
   Memory device_;
 };
 
+// What each of the kernel's input addresses holds: the inputs, of which those with bands are empty, and then the bands.
+std::vector<Operand> addressed_inputs(const KernelRequest& request) {
+  std::vector<Operand> operands = request.inputs;
+  for (const auto& [input, rows] : request.bands) {
+    operands[input].region[1] = {};
+    operands.push_back(operands[input]);
+    operands.back().region[1] = rows;
+  }
+  return operands;
+}
+
 class Launcher {
  public:
   Launcher(Backend& backend, const KernelRequest& request, bool in_place)
@@ -59,9 +71,10 @@ class Launcher {
         kernel_(backend.make_kernel(0, request)),
         workspace_(backend, kernel_->workspace_bytes(), kBufferAlignment),
         kept_(backend, kernel_->kept_bytes(), kBufferAlignment),
-        overwritten_(request.inputs.size()),
+        overwritten_(request.inputs.size() + request.bands.size()),
         stream_(backend.make_stream(0)) {
-    for (const Operand& operand : request.inputs) inputs_.emplace_back(backend, operand.bytes(), kOperandAlignment);
+    for (const Operand& operand : addressed_inputs(request))
+      inputs_.emplace_back(backend, operand.bytes(), kOperandAlignment);
     for (int index = 0; index < std::ssize(request.outputs); ++index) {
       const int shared = in_place ? claim_input(index) : -1;
       outputs_.push_back(shared >= 0 ? inputs_[shared]
@@ -176,13 +189,28 @@ class Assembly {
   std::vector<bool> written_;
 };
 
-std::vector<Tensor> run_in_parts(Backend& backend, const OpCase& example, uint64_t seed) {
+// Cuts each input that may have bands at two random rows. The last band is longer than the kernel needs, if it can be.
+void cut_into_bands(const Backend& backend, KernelRequest& request, uint64_t seed) {
+  for (int input = 0; input < std::ssize(request.inputs); ++input) {
+    const Operand& operand = request.inputs[input];
+    if (operand.size() == 0 || !backend.reads_bands(*request.op, input)) continue;
+    Range rest = operand.region[1];
+    for (int cut = 0; cut < 2 && rest.size() > 1; ++cut) {
+      const int64_t end = rest.begin + 1 + static_cast<int64_t>((seed = mix(seed)) % (rest.size() - 1));
+      request.bands.push_back({input, {std::exchange(rest.begin, end), end}});
+    }
+    request.bands.push_back({input, {rest.begin, operand.whole[1]}});
+  }
+}
+
+std::vector<Tensor> run_in_parts(Backend& backend, const OpCase& example, uint64_t seed, bool in_bands) {
   const Signature signature = example.signature();
   const Domain domain = example.op->domain(signature);
   std::vector<Assembly> assemblies(signature.outputs.begin(), signature.outputs.end());
   for (const Region& part : random_parts(domain.extents, seed)) {
     SCOPED_TRACE(to_string(part));
-    const KernelRequest request = request_part(example.op, signature, domain, part);
+    KernelRequest request = request_part(example.op, signature, domain, part);
+    if (in_bands) cut_into_bands(backend, request, seed);
     const std::vector<Tensor> results = run_kernel(backend, request, example.inputs);
     for (int i = 0; i < std::ssize(results); ++i) {
       assemblies[i].add(results[i], request.outputs[i].region, is_partial(domain, i, part), example.op->combiner());
@@ -198,9 +226,10 @@ std::vector<Tensor> run_in_parts(Backend& backend, const OpCase& example, uint64
 std::vector<Tensor> run_kernel(Backend& backend, const KernelRequest& request, const std::vector<Tensor>& inputs,
                                const RunOptions& options) {
   std::vector<Tensor> held;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Operand& operand = request.inputs[i];
-    held.push_back(inputs[i].shape() == operand.shape() ? inputs[i] : inputs[i].cropped(operand.region));
+  for (const Operand& operand : addressed_inputs(request)) {
+    const size_t index = held.size();
+    const Tensor& given = inputs[index < inputs.size() ? index : request.bands[index - inputs.size()].input];
+    held.push_back(given.shape() == operand.shape() ? given : given.cropped(operand.region));
   }
   Launcher launcher(backend, request, options.in_place);
   std::vector<Tensor> results = launcher.launch(held, options.initial_outputs, true);
@@ -234,7 +263,7 @@ void expect_parts_match_whole(Backend& backend, const OpCase& example, double to
   SCOPED_TRACE(example.name);
   const std::vector<Tensor> expected = run_kernel(backend, request_whole(example), example.inputs);
   for (uint64_t seed = 0; seed < 2; ++seed) {
-    expect_close(run_in_parts(backend, example, subkey(seed, example.name.size())), expected, tolerance);
+    expect_close(run_in_parts(backend, example, subkey(seed, example.name.size()), seed == 1), expected, tolerance);
   }
 }
 

@@ -15,7 +15,7 @@ struct RunOptions {
 };
 
 // Runs on device 0, twice: the second launch finds the kept memory filled, and must give the same bits.
-// Each input is the whole tensor, or just the region that the request names.
+// Each input is the whole tensor, or, unless it has bands, just the region that the request names.
 std::vector<Tensor> run_kernel(Backend& backend, const KernelRequest& request, const std::vector<Tensor>& inputs,
                                const RunOptions& options = {});
 
@@ -24,7 +24,8 @@ KernelRequest request_whole(const OpCase& example);
 // Tolerances are on the relative error in the L2 norm.
 // The whole op: plainly, then in place with unchanging inputs, then with no workspace to spare.
 void expect_matches_reference(Backend& backend, const OpCase& example, double tolerance);
-// Cuts the domain into random parts, several times over, and combines their results.
+// Cuts the domain into random parts, several times over, and combines their results. Once, inputs come in bands
+// where the back end takes that.
 void expect_parts_match_whole(Backend& backend, const OpCase& example, double tolerance);
 
 }  // namespace ortrain::testing

@@ -30,6 +30,22 @@ Method choose(const Window& window, int64_t groups, const Shape& weight, const S
 
 }  // namespace
 
+// Every method finds its sources' pixels by Input::pixel(). In one dimension, a band's edge would cut its rows.
+bool reads_bands(const Op& op, int input) {
+  const auto among = [&](const Window& window, const Sources& sources) {
+    int first = 0;
+    for (const Source& source : sources) {
+      if (first == input) return window.size() > 1;
+      first += source.input_count();
+    }
+    return false;
+  };
+  if (const auto* convolution = dynamic_cast<const Convolution*>(&op))
+    return among(convolution->window, convolution->sources);
+  const auto* gradient = dynamic_cast<const ConvolutionWeightGradient*>(&op);
+  return gradient != nullptr && among(gradient->window, gradient->dense);
+}
+
 KernelPtr make_convolution(const KernelRequest& request, const Device& device) {
   const auto& op = op_of<Convolution>(request);
   const Method method =

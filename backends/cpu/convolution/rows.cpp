@@ -30,20 +30,22 @@ void read_pixels(const Input& input, const Row& row, Range channels, float* buff
   const Range inside = pixels_inside(input.grid, row);
   clear_pixels({0, inside.begin}, channels.size(), buffer, stride);
   clear_pixels({inside.end, row.count}, channels.size(), buffer, stride);
-  const int64_t first_pixel = input.grid.pixel(row.sample, row.first);
+  if (inside.empty()) return;
+  const Point first{row.first[0], row.first[1], row.first[2] + inside.begin * row.step};
   for (const Input::Part& part : input.parts) {
     const Range wanted = intersect(part.channels, channels);
+    if (wanted.empty()) continue;
     const int64_t skipped = wanted.begin - part.channels.begin;
+    const float* start = input.pixel(part, row.sample, first) + skipped;
     const int64_t step = row.step * part.channels.size();
     const bool plain = part.is_plain();
     if (plain && row.step == 1 && part.channels.size() == stride && wanted.size() == stride) {
-      std::copy_n(part.x + (first_pixel * part.channels.size() + inside.begin * step + skipped), inside.size() * stride,
-                  buffer + inside.begin * stride);
+      std::copy_n(start, inside.size() * stride, buffer + inside.begin * stride);
       continue;
     }
-    for (int64_t pixel = inside.begin; pixel < inside.end && !wanted.empty(); pixel += kPixels) {
+    for (int64_t pixel = inside.begin; pixel < inside.end; pixel += kPixels) {
       const int64_t count = std::min(kPixels, inside.end - pixel);
-      const float* from = part.x + (first_pixel * part.channels.size() + pixel * step + skipped);
+      const float* from = start + (pixel - inside.begin) * step;
       float* to = buffer + pixel * stride + (wanted.begin - channels.begin);
       for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
         const Affine affine(part.scale, part.shift, part.slope, row.sample * part.affine_stride + skipped + c, lanes);
@@ -120,22 +122,31 @@ HWY_EXPORT(read_pixels);
 HWY_EXPORT(read_pixel_spans);
 HWY_EXPORT(write_pixels);
 
-void add_row(const Grid& grid, const float* tensor, int64_t channels, const Row& row, Lookahead& lookahead) {
+// The row's pixels within the grid, with those between them.
+Row dense_inside(const Grid& grid, const Row& row) {
   const auto [z, y, x] = row.first;
-  if (tensor == nullptr || !grid.holds(0, z) || !grid.holds(1, y)) return;
+  if (!grid.holds(0, z) || !grid.holds(1, y)) return {};
   const Range columns = intersect({x, x + row.count * row.step}, {0, grid.extents[2]});
-  lookahead.add(tensor + grid.pixel(row.sample, {z, y, columns.begin}) * channels, columns.size() * channels);
+  return {row.sample, {z, y, columns.begin}, columns.size()};
 }
 
 }  // namespace
 
 void look_ahead(const Input& input, const Row& row, Lookahead& lookahead) {
-  for (const Input::Part& part : input.parts) add_row(input.grid, part.x, part.channels.size(), row, lookahead);
+  const Row inside = dense_inside(input.grid, row);
+  if (inside.count == 0) return;
+  for (const Input::Part& part : input.parts)
+    lookahead.add(input.pixel(part, inside.sample, inside.first), inside.count * part.channels.size());
 }
 
 void look_ahead(const Result& result, const Row& row, Lookahead& lookahead) {
-  for (const Result::Part& part : result.parts) add_row(result.grid, part.y, part.channels.size(), row, lookahead);
-  if (result.addend != result.parts[0].y) add_row(result.grid, result.addend, result.channels, row, lookahead);
+  const Row inside = dense_inside(result.grid, row);
+  if (inside.count == 0) return;
+  const auto add = [&](const float* tensor, int64_t channels) {
+    lookahead.add(tensor + result.grid.pixel(inside.sample, inside.first) * channels, inside.count * channels);
+  };
+  for (const Result::Part& part : result.parts) add(part.y, part.channels.size());
+  if (result.addend != nullptr && result.addend != result.parts[0].y) add(result.addend, result.channels);
 }
 
 void read_row(const Input& input, const Row& row, Range channels, float* buffer, int64_t stride) {

@@ -82,7 +82,7 @@ void Tiles::read(Transform kind, const Input& input, const Point& shift, Range t
     const int64_t width = part->channels.size();
     const int64_t skipped = channels.begin - part->channels.begin;
     const int64_t affine = run.top.sample * part->affine_stride + skipped;
-    const float* corner = part->x + input.grid.pixel(run.top.sample, run.top.first) * width + skipped;
+    const float* corner = input.pixel(*part, run.top.sample, run.top.first) + skipped;
     to_spectrum(kind, tiles_at(corner, run.count, input.grid.extents[2], width),
                 {offset_or_null(part->scale, affine), offset_or_null(part->shift, affine), part->slope},
                 spectrum.from_row(run.first));
@@ -93,8 +93,10 @@ void Tiles::read(Transform kind, const Input& input, const Point& shift, Range t
       read_row(input, row, channels, stage + y * row.count * stride, stride);
     to_spectrum(kind, tiles_at<const float>(stage, run.count, row.count, stride), {}, spectrum.from_row(run.first));
   };
-  for_each_run(tiles, shift, kind == Transform::input ? kPatch : kTile,
-               [&](const Run& run) { divide(run, input.grid, part != nullptr, in_place, staged); });
+  for_each_run(tiles, shift, kind == Transform::input ? kPatch : kTile, [&](const Run& run) {
+    const Range rows{run.top.first[1], run.top.first[1] + run.side};
+    divide(run, input.grid, part != nullptr && input.holds_together(*part, rows), in_place, staged);
+  });
 }
 
 void Tiles::write(const Spectrum& spectrum, Range tiles, Range channels, float* stage, const Result& result,

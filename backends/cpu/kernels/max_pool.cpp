@@ -30,7 +30,7 @@ class RowOfWindows {
         if (source.grid.holds(0, at[0]) && source.grid.holds(1, at[1])) rows_.push_back(at);
       }
     }
-    for (const Point& row : rows_) starts_.push_back(part_.x + source.grid.pixel(sample, row) * channels_);
+    for (const Point& row : rows_) starts_.push_back(source.pixel(part_, sample, row));
   }
 
   const std::vector<Point>& rows() const { return rows_; }
@@ -67,7 +67,7 @@ class RowOfWindows {
   }
 
  private:
-  Input::Part part_;
+  const Input::Part& part_;
   WindowAxis columns_;
   int64_t width_;
   int64_t channels_;
