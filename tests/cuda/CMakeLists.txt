@@ -21,5 +21,9 @@ add_executable(gpu_tests)
 target_link_libraries(gpu_tests PRIVATE ortrain_any_gpu_tests ortrain_cuda GTest::gtest_main)
 add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
 
+# cuDNN leaks while it plans without a driver, mostly from a module that is unloaded by the end, so that no suppression
+# can name it.
+set_tests_properties(cuda gpu PROPERTIES ENVIRONMENT_MODIFICATION ASAN_OPTIONS=path_list_append:detect_leaks=0)
+
 add_test(NAME wide_accesses COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/wide_accesses.sh $CACHE{CUDAToolkit_NVCC_EXECUTABLE}
                                     -I${PROJECT_SOURCE_DIR} -I${ORTRAIN_DEPENDENCY_PREFIX}include)
