@@ -11,13 +11,12 @@ include(cmake/Settings.cmake)
 # What users run. Folders add their programs and plug-ins to it.
 add_custom_target(product)
 
-foreach(folder runtime ops models executor backends/cpu backends/cuda backends/cluster data training tools)
+foreach(folder runtime ops models compiler executor backends/cpu backends/cuda backends/cluster data training jobs cli api)
   add_subdirectory(${folder})
 endforeach()
 
-add_subdirectory(tools/api)
 if(ORTRAIN_PYTHON)
-  add_subdirectory(tools/python)
+  add_subdirectory(python)
 endif()
 include(cmake/Install.cmake)
 

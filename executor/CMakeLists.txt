@@ -1,1 +1,1 @@
-ortrain_folder(executor ortrain_ops)
+ortrain_folder(executor ortrain_compiler)

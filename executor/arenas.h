@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "executor/program.h"
+#include "compiler/program/program.h"
 #include "executor/spill_file.h"
 
 namespace ortrain {

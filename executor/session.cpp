@@ -6,7 +6,7 @@
 
 #include "executor/agreement.h"
 #include "executor/issuer.h"
-#include "executor/tiles.h"
+#include "executor/tile_runner.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -67,7 +67,7 @@ Session::~Session() = default;
 int64_t Session::start(const Plan& plan, Feed feed) {
   if (plan.tiling) {
     require_fit(plan);
-    plan.tiling->run(*this, state_->backend, feed);
+    run_in_tiles(*plan.tiling, *this, state_->backend, feed);
     return state_->started;
   }
   if (std::exchange(state_->times_next_run, false)) {

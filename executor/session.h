@@ -5,7 +5,8 @@
 #include <functional>
 #include <memory>
 
-#include "executor/plan.h"
+#include "compiler/program/timeline.h"
+#include "compiler/search/plan.h"
 
 namespace ortrain {
 
@@ -23,17 +24,6 @@ struct Feed {
 
 struct SessionOptions {
   std::filesystem::path spill_directory;  // By default $TMPDIR, else /var/tmp.
-};
-
-// When each instruction of a program began and ended, in seconds from the start of the run.
-struct Timing {
-  double begin = 0;
-  double end = 0;
-};
-
-struct Timeline {
-  std::shared_ptr<const Program> program;
-  std::vector<Timing> timings;
 };
 
 class Session {

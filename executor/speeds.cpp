@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "executor/budget.h"
+#include "compiler/search/budget.h"
 #include "ops/convolution.h"
 #include "runtime/error.h"
 #include "runtime/user_cache.h"

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "models/model.h"
-#include "models/roles.h"
+#include "models/repair/roles.h"
 
 namespace ortrain {
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "models/export_notes.h"
-#include "models/lowering.h"
-#include "models/onnx_file.h"
-#include "models/operators/operators.h"
-#include "models/ports.h"
-#include "models/repairs.h"
+#include "models/lowering/lowering.h"
+#include "models/lowering/operators/operators.h"
+#include "models/onnx/onnx_file.h"
+#include "models/repair/export_notes.h"
+#include "models/repair/ports.h"
+#include "models/repair/repairs.h"
 #include "runtime/error.h"
 
 namespace ortrain {

@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "models/lowering.h"
+#include "models/lowering/lowering.h"
 #include "runtime/error.h"
 
 namespace ortrain {

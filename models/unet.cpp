@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "models/onnx_file.h"
-#include "models/repairs.h"
+#include "models/onnx/onnx_file.h"
+#include "models/repair/repairs.h"
 #include "runtime/error.h"
 
 namespace ortrain {

@@ -17,19 +17,24 @@ PASSED = Path(sys.prefix) / "tidy-passed"
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 # What each folder may include besides itself; see docs/architecture.md.
-BELOW_TRAINING = ["runtime", "ops", "models", "executor", "backends/cpu", "backends/cluster", "data", "include"]
+BELOW_TRAINING = ["runtime", "ops", "models", "compiler", "data", "recipe", "include"]
+BELOW_JOBS = [*BELOW_TRAINING, "executor", "backends/cpu", "backends/cluster", "training"]
 MAY_INCLUDE = {
     "include": [],
     "runtime": [],
     "ops": ["runtime"],
     "models": ["runtime", "ops"],
-    "executor": ["runtime", "ops"],
+    "compiler": ["runtime", "ops"],
+    "executor": ["runtime", "ops", "compiler"],
     "backends/cpu": ["runtime", "ops"],
     "backends/cuda": ["runtime", "ops"],
     "backends/cluster": ["runtime", "ops"],
     "data": ["runtime"],
-    "training": BELOW_TRAINING,
-    "tools": [*BELOW_TRAINING, "training"],
+    "training": [*BELOW_TRAINING, "jobs"],
+    "jobs": BELOW_JOBS,
+    "cli": [*BELOW_JOBS, "jobs"],
+    "api": [*BELOW_JOBS, "jobs", "cli"],
+    "python": ["include"],
 }
 
 

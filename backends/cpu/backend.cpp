@@ -1,10 +1,13 @@
 #include "backends/cpu/backend.h"
 
+#include <sys/mman.h>
+
 #include "backends/cpu/all_reduce.h"
 #include "backends/cpu/catalogue.h"
 #include "backends/cpu/convolution/product.h"
-#include "backends/cpu/machine.h"
 #include "backends/cpu/stream.h"
+#include "runtime/host.h"
+#include "runtime/units.h"
 
 namespace ortrain {
 namespace cpu {
@@ -20,13 +23,25 @@ bool is_cpu_name(const std::string& name) {
          (name.starts_with("cpu:") && name.size() > 4 && name.find_first_not_of("0123456789", 4) == std::string::npos);
 }
 
-DeviceInfo describe(const std::string& name, const Machine& machine, int threads, int devices) {
+// Zeroed pages that cost nothing until they are touched.
+Memory map_memory(int64_t bytes) {
+  const size_t length = std::max<int64_t>(bytes, 1);
+  void* pages = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
+    fail("the system refused {} of memory. Set a smaller memory budget, or use a smaller batch.", format_bytes(bytes));
+  }
+  // Only advice. Huge pages spare the first step most of its page faults, and every step its TLB misses.
+  madvise(pages, length, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(pages), [length](std::byte* start) { munmap(start, length); }};
+}
+
+DeviceInfo describe(const std::string& name, const Host& host, int threads, int devices) {
   // Devices that outnumber the cores take turns on them.
-  const double cores = std::min<double>(threads, 1.0 * machine.cores / devices);
+  const double cores = std::min<double>(threads, 1.0 * host.cores / devices);
   const double bandwidth = std::min(cores * kBytesPerCore, kBytesPerMachine / devices);
   return {.name = name,
-          .model = text("{}, {} thread{}", machine.model, threads, threads == 1 ? "" : "s"),
-          .memory_bytes = machine.memory_bytes / devices,
+          .model = text("{}, {} thread{}", host.model, threads, threads == 1 ? "" : "s"),
+          .memory_bytes = host.memory_bytes / devices,
           .shares_host_memory = true,
           .precisions = {Precision::fp32},
           .flops_per_second = cores * kFlopsPerLane * static_cast<double>(vector_lanes()),
@@ -40,12 +55,11 @@ DeviceInfo describe(const std::string& name, const Machine& machine, int threads
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const std::vector<std::string>& names, const BackendOptions& options) : options_(options) {
-    const Machine machine = inspect_machine();
+    const Host host = inspect_host();
     const int count = std::ssize(names);
     // Equal shares, since the devices get equal work and wait for each other.
-    device_ = {std::max(1, (options.threads > 0 ? options.threads : machine.cores) / count),
-               options.direct_convolutions};
-    for (const std::string& name : names) infos_.push_back(describe(name, machine, device_.threads, count));
+    device_ = {std::max(1, (options.threads > 0 ? options.threads : host.cores) / count), options.direct_convolutions};
+    for (const std::string& name : names) infos_.push_back(describe(name, host, device_.threads, count));
   }
 
   const BackendOptions& options() const override { return options_; }

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string_view>
 
-#include "data/raster.h"
+#include "data/raster/raster.h"
 
 namespace ortrain::data {
 

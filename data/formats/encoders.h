@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/formats/bytes.h"
-#include "data/image.h"
+#include "data/raster/image.h"
 #include "runtime/atomic_file.h"
 
 namespace ortrain::data {
@@ -12,7 +12,7 @@ struct Picture {
   Shape shape;
   NumberType type;
   std::vector<Colour> palette;
-  std::shared_ptr<const Placement> placement;
+  std::shared_ptr<const WorldPlace> placement;
 };
 
 // Gives the packed bytes of a region of the picture that has all channels.

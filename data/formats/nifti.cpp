@@ -223,7 +223,7 @@ Image read_nifti(const std::filesystem::path& path, const ReadOptions& options) 
 
   Image image{.stored = constant(shape, 0),
               .integers = type.is_integer(),
-              .placement = std::make_shared<Placement>(Placement{.nifti_header = header.bytes})};
+              .placement = std::make_shared<WorldPlace>(WorldPlace{.nifti_header = header.bytes})};
   if (gzdirect(stream.get()) != 0) {
     image.stored = raw_file(path, offset, shape, type);
   } else {

@@ -4,8 +4,8 @@
 
 #include "data/formats/encoders.h"
 #include "data/formats/readers.h"
-#include "data/words.h"
 #include "runtime/error.h"
+#include "runtime/words.h"
 
 namespace ortrain::data {
 namespace {

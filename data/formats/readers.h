@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/formats/bytes.h"
-#include "data/image.h"
+#include "data/raster/image.h"
 
 namespace ortrain::data {
 

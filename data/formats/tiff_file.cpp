@@ -92,8 +92,8 @@ TiffFile::TiffFile(const InputFile& file, uint64_t directory) : view_{&file, hea
                                   nullptr, nullptr, reporting_to(problem_).get()));
 }
 
-std::vector<Placement::GeoTag> TiffFile::geo_tags() const {
-  std::vector<Placement::GeoTag> tags;
+std::vector<WorldPlace::GeoTag> TiffFile::geo_tags() const {
+  std::vector<WorldPlace::GeoTag> tags;
   for (const GeoField& geo : kGeoFields) {
     // libtiff makes up a field with a 32-bit count for each unknown tag that it meets.
     const TIFFField* found = TIFFFindField(get(), geo.tag, geo.type);
@@ -107,7 +107,7 @@ std::vector<Placement::GeoTag> TiffFile::geo_tags() const {
   return tags;
 }
 
-void TiffFile::set_geo_tags(const std::vector<Placement::GeoTag>& tags) const {
+void TiffFile::set_geo_tags(const std::vector<WorldPlace::GeoTag>& tags) const {
   for (const auto& [tag, bytes] : tags) {
     const GeoField& geo = *std::ranges::find(kGeoFields, tag, &GeoField::tag);
     const TIFFFieldInfo info{

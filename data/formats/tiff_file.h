@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "data/formats/bytes.h"
-#include "data/image.h"
+#include "data/raster/image.h"
 
 namespace ortrain::data {
 
@@ -31,8 +31,8 @@ class TiffFile {
   }
 
   // Of the current directory: the tags of GeoTIFF, which libtiff does not know by itself.
-  std::vector<Placement::GeoTag> geo_tags() const;
-  void set_geo_tags(const std::vector<Placement::GeoTag>& tags) const;
+  std::vector<WorldPlace::GeoTag> geo_tags() const;
+  void set_geo_tags(const std::vector<WorldPlace::GeoTag>& tags) const;
 
  private:
   // The file as libtiff sees it.

@@ -4,12 +4,12 @@
 #include <cstring>
 #include <mutex>
 
+#include "data/cases/lru_cache.h"
 #include "data/formats/readers.h"
 #include "data/formats/tiff_file.h"
-#include "data/lru_cache.h"
-#include "data/words.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
+#include "runtime/words.h"
 
 namespace ortrain::data {
 namespace {
@@ -436,7 +436,7 @@ Image read_tiff(const std::filesystem::path& path, const std::vector<TiffPage>& 
               .integers = first.type.is_integer(),
               .one_bit = first.bits == 1,
               .lossy = first.compression == COMPRESSION_JPEG || first.compression == COMPRESSION_OJPEG,
-              .placement = std::make_shared<Placement>(Placement{.geo_tags = reader->tiff().geo_tags()})};
+              .placement = std::make_shared<WorldPlace>(WorldPlace{.geo_tags = reader->tiff().geo_tags()})};
   if (stored.channels() == 1) image.palette = palette_of(reader->tiff(), first);
   image.held_bytes = reader->settle();
   return image;

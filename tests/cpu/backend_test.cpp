@@ -5,7 +5,6 @@
 #include <fstream>
 #include <future>
 
-#include "backends/cpu/machine.h"
 #include "backends/cpu/team.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -26,27 +25,6 @@ TEST(CpuBackend, RefusesWhatItCannotDo) {
   expect_error([] { make_cpu_backend({"cpu:x"}, {}); }, {"cpu:x", "cpu:0"});
   expect_error([] { make_cpu_backend({"cpu:0"}, {.precision = Precision::bf16}); }, {"bf16", "fp32"});
   expect_error([] { make_cpu_backend({"cpu:0"}, {})->allocate(0, int64_t{1} << 60); }, {"memory", "budget"});
-}
-
-TEST(CpuBackend, RespectsControlGroupsOfBothVersions) {
-  const ScratchFolder root;
-  const auto write = [&](const std::string& name, const std::string& contents) {
-    std::filesystem::create_directories((root / name).parent_path());
-    std::ofstream(root / name) << contents;
-  };
-  write("proc/self/cgroup", "0::/jobs/mine\n");
-  write("sys/fs/cgroup/jobs/memory.max", "1048576\n");
-  write("sys/fs/cgroup/jobs/mine/memory.max", "max\n");
-  write("sys/fs/cgroup/jobs/mine/cpu.max", "50000 100000\n");
-  EXPECT_EQ(cpu::inspect_machine(root.path()).memory_bytes, kMiB);
-  EXPECT_EQ(cpu::inspect_machine(root.path()).cores, 1);
-
-  write("proc/self/cgroup", "4:memory:/old\n3:cpu,cpuacct:/old\n");
-  write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "2097152\n");
-  write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_quota_us", "-1\n");
-  write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_period_us", "100000\n");
-  EXPECT_EQ(cpu::inspect_machine(root.path()).memory_bytes, 2 * kMiB);
-  EXPECT_EQ(cpu::inspect_machine(root.path()).cores, cpu::inspect_machine(root / "none").cores);
 }
 
 TEST(CpuStreams, AWaitIsForTheRecordThatCameBeforeIt) {

@@ -1,7 +1,7 @@
 // What a step is made of. The plans for described GPUs come from the real cuDNN.
 
-#include "executor/precision.h"
-#include "executor/program.h"
+#include "compiler/graph/precision.h"
+#include "compiler/program/program.h"
 #include "ops/convolution.h"
 #include "ops/update.h"
 #include "runtime/error.h"

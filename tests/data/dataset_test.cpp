@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <set>
 
-#include "data/batches.h"
-#include "data/pairing.h"
-#include "data/synthetic.h"
+#include "data/cases/pairing.h"
+#include "data/output/synthetic.h"
+#include "data/sampling/batches.h"
 #include "runtime/error.h"
 #include "tests/data/pictures.h"
 

@@ -218,9 +218,9 @@ TEST_F(Formats, VolumesKeepTheirValuesAndPlacement) {
 }
 
 TEST_F(Formats, GeoTagsAreCarriedOver) {
-  const auto place = std::make_shared<Placement>(Placement{{{33550, std::string(24, '@')}, {34737, "WGS 84|\0"s}}});
+  const auto place = std::make_shared<WorldPlace>(WorldPlace{{{33550, std::string(24, '@')}, {34737, "WGS 84|\0"s}}});
   save(folder_ / "a.tif", Tensor({2, 2, 1}), {.placement = place});
-  const std::vector<Placement::GeoTag> tags = open_one(folder_ / "a.tif").placement->geo_tags;
+  const std::vector<WorldPlace::GeoTag> tags = open_one(folder_ / "a.tif").placement->geo_tags;
   ASSERT_EQ(tags.size(), 2);
   for (int i = 0; i < 2; ++i) EXPECT_EQ(tags[i].bytes, place->geo_tags[i].bytes);
 }

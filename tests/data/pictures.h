@@ -7,8 +7,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "data/image_set.h"
-#include "data/writer.h"
+#include "data/cases/image_set.h"
+#include "data/output/writer.h"
 #include "runtime/atomic_file.h"
 #include "tests/support/support.h"
 

@@ -1,8 +1,8 @@
 #include <cmath>
 #include <set>
 
-#include "data/augment.h"
-#include "data/prefetch.h"
+#include "data/sampling/augment.h"
+#include "data/sampling/prefetch.h"
 #include "runtime/error.h"
 #include "tests/data/pictures.h"
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "executor/tiles.h"
+#include "compiler/split/tiles.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 #include "tests/executor/disguised_backend.h"

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <set>
 
-#include "executor/program.h"
+#include "compiler/program/program.h"
 #include "executor/speeds.h"
 #include "runtime/units.h"
 #include "tests/executor/disguised_backend.h"

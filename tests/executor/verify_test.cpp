@@ -1,9 +1,9 @@
 // Each kind of fault is planted in a sound program, and must be caught.
-#include "executor/verify.h"
+#include "compiler/program/verify.h"
 
 #include <gtest/gtest.h>
 
-#include "executor/plan.h"
+#include "compiler/search/plan.h"
 #include "runtime/error.h"
 #include "tests/executor/steps.h"
 

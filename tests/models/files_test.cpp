@@ -3,8 +3,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "models/onnx_file.h"
-#include "models/stored_tensor.h"
+#include "models/onnx/onnx_file.h"
+#include "models/onnx/stored_tensor.h"
 #include "models/unet.h"
 #include "runtime/atomic_file.h"
 #include "runtime/error.h"

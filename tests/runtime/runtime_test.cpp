@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <fstream>
 
 #include "runtime/atomic_file.h"
+#include "runtime/host.h"
 #include "runtime/random.h"
 #include "runtime/units.h"
 #include "tests/support/support.h"
@@ -65,6 +67,27 @@ TEST(AtomicFile, LeavesTheOldFileUnlessCommitted) {
   EXPECT_EQ(std::filesystem::file_size(folder / "result"), 3);
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
   expect_error([&] { write_file(folder / "missing" / "result", ""); }, {"missing/result"});
+}
+
+TEST(Host, RespectsControlGroupsOfBothVersions) {
+  const ScratchFolder root;
+  const auto write = [&](const std::string& name, const std::string& contents) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << contents;
+  };
+  write("proc/self/cgroup", "0::/jobs/mine\n");
+  write("sys/fs/cgroup/jobs/memory.max", "1048576\n");
+  write("sys/fs/cgroup/jobs/mine/memory.max", "max\n");
+  write("sys/fs/cgroup/jobs/mine/cpu.max", "50000 100000\n");
+  EXPECT_EQ(inspect_host(root.path()).memory_bytes, kMiB);
+  EXPECT_EQ(inspect_host(root.path()).cores, 1);
+
+  write("proc/self/cgroup", "4:memory:/old\n3:cpu,cpuacct:/old\n");
+  write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "2097152\n");
+  write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_quota_us", "-1\n");
+  write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(inspect_host(root.path()).memory_bytes, 2 * kMiB);
+  EXPECT_EQ(inspect_host(root.path()).cores, inspect_host(root / "none").cores);
 }
 
 }  // namespace

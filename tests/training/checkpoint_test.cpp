@@ -7,7 +7,7 @@
 
 #include "runtime/error.h"
 #include "tests/support/support.h"
-#include "training/run_folder.h"
+#include "training/run/run_folder.h"
 
 namespace ortrain {
 namespace {

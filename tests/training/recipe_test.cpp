@@ -7,10 +7,10 @@
 #include "executor/session.h"
 #include "ops/reduce.h"
 #include "tests/support/support.h"
-#include "training/lbfgs.h"
-#include "training/metrics.h"
-#include "training/optimizer.h"
-#include "training/schedule.h"
+#include "training/step/lbfgs.h"
+#include "training/step/metrics.h"
+#include "training/step/optimizer.h"
+#include "training/step/rate_schedule.h"
 
 namespace ortrain {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "runtime/error.h"
-#include "training/run_folder.h"
+#include "training/run/run_folder.h"
 
 namespace ortrain {
 namespace {

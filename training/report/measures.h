@@ -1,7 +1,7 @@
 // A run's numbers as named series, which the table, the event files and the page all show.
 #pragma once
 
-#include "training/observer.h"
+#include "training/report/observer.h"
 
 namespace ortrain {
 

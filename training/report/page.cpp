@@ -4,7 +4,7 @@
 #include "runtime/units.h"
 #include "training/report/html.h"
 #include "training/report/measures.h"
-#include "training/run_folder.h"
+#include "training/run/run_folder.h"
 
 namespace ortrain {
 namespace {

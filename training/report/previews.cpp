@@ -2,9 +2,9 @@
 
 #include <cmath>
 
+#include "compiler/program/analysis.h"
 #include "data/formats/encoders.h"
-#include "data/writer.h"
-#include "executor/analysis.h"
+#include "data/output/writer.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 
@@ -112,7 +112,7 @@ std::vector<Preview> Previewer::draw() {
 }
 
 Region Previewer::shown_box(const Shape& extent) const {
-  const Geometry& geometry = engine_.geometry();
+  const SizeRules& geometry = engine_.geometry();
   Shape size = extent;
   for (size_t axis = 0; axis < size.size(); ++axis) {
     const int64_t largest =

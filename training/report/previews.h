@@ -1,7 +1,7 @@
 // A few samples as pictures: what the model sees, what it should give, and what it gives now.
 #pragma once
 
-#include "training/batch.h"
+#include "training/feed/batch.h"
 
 namespace ortrain {
 

@@ -3,9 +3,9 @@
 
 #include <chrono>
 
+#include "jobs/train.h"
 #include "training/report/event_file.h"
 #include "training/report/page.h"
-#include "training/train.h"
 
 namespace ortrain {
 

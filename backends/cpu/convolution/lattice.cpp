@@ -9,7 +9,7 @@ Phase forward_phase(const Window3& window, int64_t channels) {
     phase.taps.push_back(tap);
     const Point at = Place(tap, sizes_of(window)).at;
     if (spans && at[2] > 0) continue;
-    Placement source{.span = spans ? window[2].size : 1};
+    Footing source{.span = spans ? window[2].size : 1};
     for (int axis = 0; axis < 3; ++axis) {
       source.offset[axis] = at[axis] * window[axis].dilation - window[axis].pad;
       source.step[axis] = window[axis].stride;
@@ -34,7 +34,7 @@ std::vector<Phase> backward_phases(const Window3& window) {
     }
     phase.result.step = strides;
     for (int64_t tap = 0; tap < volume(sizes_of(window)); ++tap) {
-      Placement source;
+      Footing source;
       bool whole = true;
       for (int axis = 0; axis < 3; ++axis) {
         const int64_t distance = remainder[axis] - Place(tap, sizes_of(window)).at[axis] * window[axis].dilation;
@@ -49,7 +49,7 @@ std::vector<Phase> backward_phases(const Window3& window) {
   return phases;
 }
 
-Lattice::Lattice(const Grid& result, const Placement& first_phase) : samples(result.samples) {
+Lattice::Lattice(const Grid& result, const Footing& first_phase) : samples(result.samples) {
   for (int axis = 0; axis < 3; ++axis) {
     extents[axis] = ceil_div(result.extents[axis] - first_phase.offset[axis], first_phase.step[axis]);
   }
@@ -64,9 +64,8 @@ void PointBlock::assign(const Lattice& lattice, Range points) {
   }
 }
 
-void PointBlock::gather(const Input& input, const std::vector<Placement>& sources, float* patches,
-                        int64_t stride) const {
-  for (const Placement& source : sources) {
+void PointBlock::gather(const Input& input, const std::vector<Footing>& sources, float* patches, int64_t stride) const {
+  for (const Footing& source : sources) {
     for_each_row(source, [&](const Row& row, int64_t first) {
       if (source.span > 1) return read_spans(input, row, source.span, patches + first * stride, stride);
       read_row(input, row, {0, input.channels}, patches + first * stride, stride);
@@ -75,15 +74,15 @@ void PointBlock::gather(const Input& input, const std::vector<Placement>& source
   }
 }
 
-void PointBlock::look_ahead(const Input& input, const std::vector<Placement>& sources, Lookahead& lookahead) const {
-  for (const Placement& source : sources) {
+void PointBlock::look_ahead(const Input& input, const std::vector<Footing>& sources, Lookahead& lookahead) const {
+  for (const Footing& source : sources) {
     // Taps along the width touch the same memory.
     if (source.offset[2] != sources[0].offset[2]) continue;
     for_each_row(source, [&](const Row& row, int64_t /*first*/) { cpu::look_ahead(input, row, lookahead); });
   }
 }
 
-int64_t patch_stride_for(int64_t floats, const std::vector<Placement>& sources) {
+int64_t patch_stride_for(int64_t floats, const std::vector<Footing>& sources) {
   if (!sources.empty() && sources[0].span > 1) floats += kLine;
   if (floats <= kPanel) return floats <= kPanel / 2 ? kPanel / 2 : kPanel;
   return (padded(floats) / kLine | 1) * kLine;

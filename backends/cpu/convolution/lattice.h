@@ -6,19 +6,19 @@
 namespace ortrain::cpu {
 
 // Where the points fall in an operand.
-struct Placement {
+struct Footing {
   Point offset{};
   Point step{1, 1, 1};
   int64_t span = 1;  // How many pixels along the width each point takes.
 
-  bool operator==(const Placement&) const = default;
+  bool operator==(const Footing&) const = default;
 };
 
 // An input gradient with a stride falls into phases, each a small convolution that writes every stride-th pixel.
 // A forward convolution is one phase.
 struct Phase {
-  Placement result;
-  std::vector<Placement> sources;
+  Footing result;
+  std::vector<Footing> sources;
   std::vector<int64_t> taps;  // One for each pixel of the sources.
 };
 
@@ -27,7 +27,7 @@ std::vector<Phase> backward_phases(const Window3& window);
 
 struct Lattice {
   // Enough points for the phases to cover the result.
-  Lattice(const Grid& result, const Placement& first_phase);
+  Lattice(const Grid& result, const Footing& first_phase);
 
   int64_t count() const { return samples * volume(extents); }
 
@@ -43,7 +43,7 @@ class PointBlock {
 
   // Calls visit(row, number of its first point in the block).
   template <typename Visit>
-  void for_each_row(const Placement& placement, Visit visit) const {
+  void for_each_row(const Footing& placement, Visit visit) const {
     int64_t first = 0;
     for (Row row : rows_) {
       for (int axis = 0; axis < 3; ++axis)
@@ -55,8 +55,8 @@ class PointBlock {
   }
 
   // A row for each point, with the sources' pixels side by side.
-  void gather(const Input& input, const std::vector<Placement>& sources, float* patches, int64_t stride) const;
-  void look_ahead(const Input& input, const std::vector<Placement>& sources, Lookahead& lookahead) const;
+  void gather(const Input& input, const std::vector<Footing>& sources, float* patches, int64_t stride) const;
+  void look_ahead(const Input& input, const std::vector<Footing>& sources, Lookahead& lookahead) const;
 
  private:
   std::vector<Row> rows_;
@@ -64,6 +64,6 @@ class PointBlock {
 };
 
 // For rows of patches: with the room that gather() needs, and not crowding into a few of the cache's sets.
-int64_t patch_stride_for(int64_t floats, const std::vector<Placement>& sources);
+int64_t patch_stride_for(int64_t floats, const std::vector<Footing>& sources);
 
 }  // namespace ortrain::cpu

@@ -60,11 +60,11 @@ class Boxes {
   }
 
   // What oneDNN takes to describe the window between the two, for the last `rank` axes.
-  struct Geometry {
+  struct Dimensions {
     Shape strides, dilations, before, after;
   };
-  Geometry geometry(int rank) const {
-    Geometry geometry;
+  Dimensions geometry(int rank) const {
+    Dimensions geometry;
     for (int axis = 3 - rank; axis < 3; ++axis) {
       const WindowAxis& w = window_[axis];
       geometry.strides.push_back(w.stride);
@@ -115,7 +115,7 @@ struct Layouts {
   Layout weight;
 };
 
-dnnl::convolution_forward::primitive_desc describe_forward(const Layouts& layouts, const Boxes::Geometry& geometry,
+dnnl::convolution_forward::primitive_desc describe_forward(const Layouts& layouts, const Boxes::Dimensions& geometry,
                                                            dnnl::prop_kind purpose, const dnnl::engine& engine,
                                                            const dnnl::primitive_attr& attributes) {
   return {engine,
@@ -133,7 +133,7 @@ dnnl::convolution_forward::primitive_desc describe_forward(const Layouts& layout
 
 // Describes one of the two gradients, whose descriptors take the same arguments.
 template <typename Gradient>
-Primitive::Describe describe_gradient(const Layouts& layouts, const Boxes::Geometry& geometry) {
+Primitive::Describe describe_gradient(const Layouts& layouts, const Boxes::Dimensions& geometry) {
   return [=](const dnnl::engine& engine, const dnnl::primitive_attr& attributes) {
     return typename Gradient::primitive_desc(
         engine, dnnl::algorithm::convolution_direct, layouts.dense, any_layout(layouts.weight.get_dims()),

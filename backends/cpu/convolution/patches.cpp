@@ -239,7 +239,7 @@ class PatchWeightGradient final : public CpuKernel {
   }
 
   WeightGradientProblem problem_;
-  std::vector<Placement> sources_;
+  std::vector<Footing> sources_;
   Lattice lattice_;
   int64_t filters_;
   int64_t columns_;

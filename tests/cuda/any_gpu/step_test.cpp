@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "backends/cpu/backend.h"
-#include "executor/program.h"
+#include "compiler/program/program.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 #include "tests/cuda/any_gpu/steps.h"

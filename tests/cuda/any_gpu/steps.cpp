@@ -1,7 +1,7 @@
 #include "tests/cuda/any_gpu/steps.h"
 
 #include "tests/support/support.h"
-#include "training/step_graph.h"
+#include "training/step/step_graph.h"
 
 namespace ortrain::testing {
 

@@ -3,7 +3,7 @@
 
 #include "executor/session.h"
 #include "models/unet.h"
-#include "training/optimizer.h"
+#include "training/step/optimizer.h"
 
 namespace ortrain::testing {
 

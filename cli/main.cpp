@@ -1,0 +1,14 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "cli/command_line.h"
+
+int main(int count, char** words) {
+  // A closed pipe or a limit on file size must not end a run without its checkpoint or a message.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  const bool is_terminal = isatty(STDOUT_FILENO) != 0 && isatty(STDERR_FILENO) != 0;
+  return ortrain::run_command_line({words + 1, words + count}, {std::cout, std::cerr, is_terminal});
+}

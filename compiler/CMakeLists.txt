@@ -1,0 +1,1 @@
+ortrain_folder(compiler ortrain_ops)

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "compiler/split/colocation.h"
+
+namespace ortrain {
+
+// Makes one node of the Update nodes that run on the same devices, at the end of the graph.
+Graph merge_updates(Graph graph, const Owners& owners);
+
+}  // namespace ortrain

@@ -1,0 +1,80 @@
+// Appends buffers and instructions to a program, and knows the way between any two places in memory.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "compiler/program/program.h"
+
+namespace ortrain {
+
+// Packed elements of one value, somewhere in memory.
+struct Fragment {
+  Operand operand;
+  Span span;
+
+  const Region& region() const { return operand.region; }
+  // The fragment's own bytes for a box inside it, if they are one run.
+  std::optional<Fragment> view(const Region& box) const;
+  // The same, if they are also aligned as a kernel's operand must be.
+  std::optional<Fragment> operand_view(const Region& box) const;
+};
+
+using BandsByInput = std::map<int, std::vector<Fragment>>;
+
+// The partial result of nothing.
+double identity_of(Combiner combiner);
+
+using KernelMaker = std::function<std::shared_ptr<const Kernel>(int device, const KernelRequest&)>;
+
+class ProgramBuilder {
+ public:
+  // Kernels come from the back end unless a maker is given.
+  ProgramBuilder(Backend& backend, int64_t workspace_limit, KernelMaker make_kernel = {});
+
+  Program& program() { return program_; }
+  const DeviceInfo& device(int index) const { return program_.devices[index]; }
+  int device_of(const Fragment& fragment) const { return program_.buffers[fragment.span.buffer].device; }
+  Tier tier_of(const Fragment& fragment) const { return program_.buffers[fragment.span.buffer].tier; }
+
+  // What new buffers and instructions are filed under.
+  std::string layer;
+
+  Fragment allocate(const Operand& operand, int device, BufferRole role, Tier tier = Tier::device);
+  Fragment allocate_persistent(const Operand& operand, int device, BufferRole role);
+
+  bool reads_bands(const Op& op, int input) const { return backend_.reads_bands(op, input); }
+  // An input that has bands has no memory of its own.
+  void launch(int device, const OpPtr& op, const std::vector<Fragment>& inputs, const std::vector<Fragment>& outputs,
+              double flops = 0, std::vector<bool> unchanging = {}, const BandsByInput& bands = {});
+  // total = combiner(total, part), on one device.
+  void combine(Combiner combiner, const Fragment& total, const Fragment& part);
+  void fill_with_identity(Combiner combiner, const Fragment& target);
+
+  // Copies a box between two fragments in the memory of one device.
+  void copy_box(const Region& box, const Fragment& target, const Fragment& source);
+  // Between the tiers of one device, or between devices. Copies between processes wait for flush_messages().
+  void copy(const Fragment& target, const Fragment& source);
+  void flush_messages();
+
+  void read_input(const std::string& name, const Fragment& target);
+  void write_output(const std::string& name, const Fragment& source);
+
+  // `tensors[t][m]` is tensor t on the m-th of the devices, which ascend.
+  void all_reduce(const std::vector<std::vector<Fragment>>& tensors, const std::vector<Combiner>& combiners);
+
+ private:
+  void emit(int device, Lane lane, decltype(Instruction::action) action);
+  // A pinned buffer between a GPU and the host's code.
+  std::optional<Fragment> staging_for(const Fragment& fragment);
+  void set_aside_if_tiny(const Fragment& fragment);
+  void all_reduce_by_copies(const std::vector<Fragment>& members, Combiner combiner);
+
+  Backend& backend_;
+  int64_t workspace_limit_;
+  KernelMaker make_kernel_;
+  Program program_;
+  std::map<int, Exchange> messages_;
+};
+
+}  // namespace ortrain

@@ -1,0 +1,155 @@
+#include "compiler/lower/lower.h"
+
+#include <algorithm>
+
+#include "compiler/lower/stage_lowering.h"
+#include "runtime/error.h"
+#include "runtime/units.h"
+
+namespace ortrain {
+namespace {
+
+// Outputs up to this size reach every process.
+constexpr int64_t kSmallOutputBytes = 64 * kKiB;
+
+void add_variables(const LoweringContext& context, const Uses& uses) {
+  const Graph& graph = context.graph;
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    const Value& value = graph.values[id];
+    const bool is_assigned = std::ranges::count(graph.assignments, id, &Assignment::variable) > 0;
+    const std::vector<int>& readers = uses.consumers[id];
+    if (value.kind != ValueKind::variable || graph.bytes(id) == 0 ||
+        (readers.empty() && !is_assigned && !uses.escapes[id])) {
+      continue;
+    }
+    const bool is_state = readers.empty() || graph.nodes[readers[0]].phase == Phase::update;
+    const Operand operand = context.storage.operand(id, whole(value.type.shape));
+    VariableSlot slot{value.name, value.group, value.type};
+    context.builder.layer = value.name;
+    for (int device : context.placement.homes[id]) {
+      const Fragment fragment = context.builder.allocate_persistent(
+          operand, device, is_state ? BufferRole::optimizer_state : BufferRole::weights);
+      context.storage.add(id, fragment);
+      slot.buffers.push_back(fragment.span.buffer);
+    }
+    context.builder.program().variables.push_back(std::move(slot));
+  }
+}
+
+// Contiguous slabs of at most about `most_elements`.
+std::vector<Region> slabs_of(const Region& region, int64_t most_elements) {
+  const auto longer = std::ranges::find_if(region, [](Range range) { return range.size() > 1; });
+  if (element_count(region) <= most_elements || longer == region.end()) return {region};
+  const auto axis = longer - region.begin();
+  const int64_t step = std::max<int64_t>(1, most_elements / (element_count(region) / longer->size()));
+  std::vector<Region> slabs;
+  for (int64_t begin = longer->begin; begin < longer->end; begin += step) {
+    Region slab = region;
+    slab[axis] = {begin, std::min(begin + step, longer->end)};
+    for (Region& smaller : slabs_of(slab, most_elements)) slabs.push_back(std::move(smaller));
+  }
+  return slabs;
+}
+
+// Hands what the devices have computed of an output to one process, each element once.
+void deliver(const LoweringContext& context, const Output& output, int rank, int64_t slab_bytes) {
+  ProgramBuilder& builder = context.builder;
+  const std::vector<DeviceInfo>& devices = builder.program().devices;
+  const int first_device = static_cast<int>(std::ranges::find(devices, rank, &DeviceInfo::rank) - devices.begin());
+  std::vector<std::pair<int, Region>> held;
+  if (context.graph.values[output.value].kind != ValueKind::computed) {
+    held.emplace_back(first_device, whole(context.graph.shape(output.value)));
+  } else {
+    for (const Fragment& fragment : context.storage.fragments(output.value)) {
+      const int device = builder.device_of(fragment);
+      held.emplace_back(devices[device].rank == rank ? device : first_device, fragment.region());
+    }
+  }
+  for (size_t i = 0; i < held.size(); ++i) {
+    std::vector<Region> fresh{held[i].second};
+    for (size_t earlier = 0; earlier < i; ++earlier) {
+      std::vector<Region> rest;
+      for (const Region& box : fresh) std::ranges::move(subtract(box, held[earlier].second), std::back_inserter(rest));
+      fresh = std::move(rest);
+    }
+    for (const Region& box : fresh) {
+      for (const Region& slab : slabs_of(box, slab_bytes / size_of(context.graph.dtype(output.value)))) {
+        if (is_empty(slab)) continue;
+        Assembly assembly;
+        const Fragment fragment = context.storage.fetch(output.value, slab, held[i].first, false, assembly);
+        context.storage.finish(assembly);
+        builder.write_output(output.name, fragment);
+      }
+    }
+  }
+}
+
+void deliver(const LoweringContext& context, const Output& output) {
+  const bool is_small = context.graph.bytes(output.value) <= kSmallOutputBytes;
+  const int last_rank = is_small ? context.builder.program().devices.back().rank : 0;
+  const int64_t slab_bytes = context.staging.tiers[output.value] == Tier::device ? 64 * kMiB : kMiB;
+  context.builder.layer = output.name;
+  for (int rank = 0; rank <= last_rank; ++rank) deliver(context, output, rank, slab_bytes);
+}
+
+void assign_variables(const LoweringContext& context) {
+  const Graph& graph = context.graph;
+  ProgramBuilder& builder = context.builder;
+  for (const auto [variable, value] : graph.assignments) {
+    builder.layer = graph.values[variable].name;
+    check(graph.values[variable].type == graph.values[value].type, "'{}' is assigned another type", builder.layer);
+    if (graph.bytes(variable) == 0) continue;
+    // A variable's own fragments come before any copies of it.
+    for (size_t i = 0; i < context.placement.homes[variable].size(); ++i) {
+      const Fragment home = context.storage.fragments(variable)[i];
+      Assembly assembly;
+      const Fragment result = context.storage.fetch(value, home.region(), builder.device_of(home), false, assembly);
+      context.storage.finish(assembly);
+      if (result.span != home.span) builder.copy(home, result);
+    }
+  }
+}
+
+std::vector<bool> unchanging_values(const Graph& graph) {
+  std::vector<bool> unchanging;
+  for (const Value& value : graph.values) {
+    unchanging.push_back(value.kind == ValueKind::variable || value.kind == ValueKind::constant);
+  }
+  for (const Assignment& assignment : graph.assignments) unchanging[assignment.variable] = false;
+  return unchanging;
+}
+
+}  // namespace
+
+Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Staging& staging,
+              Backend& backend, const LoweringOptions& options) {
+  const Uses uses(graph);
+  ProgramBuilder builder(backend, options.workspace_limit, options.make_kernel);
+  Storage storage(graph, builder, options.generous);
+  const LoweringContext context{graph,
+                                axes,
+                                placement,
+                                staging,
+                                stored_values(graph, staging.stages),
+                                options.generous ? unchanging_values(graph) : std::vector<bool>(graph.values.size()),
+                                builder,
+                                storage};
+  add_variables(context, uses);
+  for (const Value& value : graph.values) {
+    if (value.kind == ValueKind::input) builder.program().inputs.push_back({value.name, value.type});
+  }
+  for (const Output& output : graph.outputs) {
+    builder.program().outputs.push_back({output.name, graph.values[output.value].type});
+    if (uses.producer[output.value] < 0) deliver(context, output);
+  }
+  for (const Stage& stage : staging.stages) {
+    lower_stage(context, stage);
+    for (const Output& output : graph.outputs) {
+      if (std::ranges::count(stage.nodes, uses.producer[output.value]) > 0) deliver(context, output);
+    }
+  }
+  assign_variables(context);
+  return std::move(builder.program());
+}
+
+}  // namespace ortrain

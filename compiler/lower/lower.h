@@ -1,0 +1,20 @@
+// Turns a placed and staged graph into instructions over buffers.
+#pragma once
+
+#include "compiler/lower/builder.h"
+#include "compiler/split/stages.h"
+
+namespace ortrain {
+
+struct LoweringOptions {
+  // Spend memory on speed: kernels keep their transformed filters, and inputs are uploaded a run ahead.
+  bool generous = true;
+  int64_t workspace_limit = INT64_MAX;
+  KernelMaker make_kernel;
+};
+
+// The buffers have no offsets yet, and the instructions no waits.
+Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Staging& staging,
+              Backend& backend, const LoweringOptions& options);
+
+}  // namespace ortrain

@@ -1,0 +1,116 @@
+#include "compiler/search/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+namespace ortrain {
+namespace {
+
+// What the devices' descriptions do not cover: a local disk behind the page cache, and one 400 Gb/s adapter a GPU.
+constexpr double kDiskBytesPerSecond = 1.5e9;
+constexpr double kNetworkBytesPerSecond = 45e9;
+constexpr double kNetworkLatencySeconds = 1e-5;
+
+struct Link {
+  double bytes_per_second = 0;
+  double latency = 0;
+
+  double seconds(double bytes) const { return latency + bytes / bytes_per_second; }
+};
+
+Link slowest_link(const Program& program, const std::vector<int>& devices) {
+  Link link{HUGE_VAL, 0};
+  for (int index : devices) {
+    const DeviceInfo& device = program.devices[index];
+    link = {std::min(link.bytes_per_second, device.link_bytes_per_second),
+            std::max(link.latency, device.link_latency_seconds)};
+    if (device.machine != program.devices[devices[0]].machine) {
+      link = {std::min(link.bytes_per_second, kNetworkBytesPerSecond), std::max(link.latency, kNetworkLatencySeconds)};
+    }
+  }
+  return link;
+}
+
+double copy_seconds(const Program& program, const Instruction& instruction, const Copy& copy) {
+  const DeviceInfo& device = program.devices[instruction.device];
+  const Buffer& source = program.buffers[copy.source.buffer];
+  const Buffer& target = program.buffers[copy.target.buffer];
+  const auto bytes = static_cast<double>(copy.source.bytes);
+  if (source.device != target.device) return slowest_link(program, {source.device, target.device}).seconds(bytes);
+  if (source.tier == target.tier) return device.launch_seconds + 2 * bytes / device.memory_bytes_per_second;
+  const bool uses_disk = source.tier == Tier::disk || target.tier == Tier::disk;
+  return device.launch_seconds + bytes / (uses_disk ? kDiskBytesPerSecond : device.host_bytes_per_second);
+}
+
+double seconds_of(const Program& program, const Instruction& instruction) {
+  const DeviceInfo& device = program.devices[instruction.device];
+  if (const auto* launch = instruction.as<Launch>()) {
+    const auto moving = [&](int64_t bytes) { return static_cast<double>(bytes) / device.memory_bytes_per_second; };
+    return device.launch_seconds * static_cast<double>(launch->kernel->launches()) +
+           std::max(launch->flops / device.flops_per_second, moving(launch->bytes_moved)) +
+           moving(launch->kernel->extra_bytes());
+  }
+  if (const auto* copy = instruction.as<Copy>()) return copy_seconds(program, instruction, *copy);
+  if (instruction.collective() == nullptr) return 0;
+  Link link = slowest_link(program, *instruction.collective());
+  const auto bytes = static_cast<double>(transferred_bytes(instruction));
+  if (instruction.as<Exchange>() != nullptr) return link.seconds(bytes);
+  // A ring's bytes and a tree's hops, as collective libraries choose between the two.
+  const auto members = static_cast<double>(instruction.collective()->size());
+  link.latency *= std::ceil(std::log2(members));
+  return link.seconds(2 * bytes * (members - 1) / members);
+}
+
+// One thread issues the work of all of a process's devices, and they cannot run faster than it.
+double issuing_seconds(const Program& program) {
+  std::map<std::pair<int, int>, double> by_process;
+  double longest = 0;
+  for (const Instruction& instruction : program.instructions) {
+    const DeviceInfo& device = program.devices[instruction.device];
+    const auto* launch = instruction.as<Launch>();
+    double& seconds = by_process[{device.machine, device.rank}];
+    seconds += device.launch_seconds * static_cast<double>(launch != nullptr ? launch->kernel->launches() : 1);
+    longest = std::max(longest, seconds);
+  }
+  return longest;
+}
+
+// Plays a run behind the one whose timings are given, if any.
+std::vector<Timing> play(const Program& program, const std::vector<Timing>& previous,
+                         std::vector<double>& stream_free) {
+  std::vector<Timing> timings(program.instructions.size());
+  for (int first = 0; first < std::ssize(timings); first += program.issued_together(first)) {
+    const int last = first + program.issued_together(first);
+    double ready = 0;
+    for (int index = first; index < last; ++index) {
+      const Instruction& instruction = program.instructions[index];
+      ready = std::max(ready, stream_free[instruction.stream()]);
+      for (int earlier : instruction.waits) ready = std::max(ready, timings[earlier].end);
+      for (int earlier : instruction.waits_for_previous_run)
+        ready = std::max(ready, previous.empty() ? 0 : previous[earlier].end);
+    }
+    for (int index = first; index < last; ++index) {
+      timings[index] = {ready, ready + seconds_of(program, program.instructions[index])};
+      stream_free[program.instructions[index].stream()] = timings[index].end;
+    }
+  }
+  return timings;
+}
+
+}  // namespace
+
+std::vector<Timing> simulate(const Program& program) {
+  std::vector<double> stream_free(program.stream_count());
+  return play(program, {}, stream_free);
+}
+
+double predicted_seconds(const Program& program) {
+  std::vector<double> stream_free(program.stream_count());
+  const std::vector<Timing> first = play(program, {}, stream_free);
+  const double first_end = std::ranges::max(stream_free);
+  play(program, first, stream_free);
+  return std::max(std::ranges::max(stream_free) - first_end, issuing_seconds(program));
+}
+
+}  // namespace ortrain

@@ -1,0 +1,16 @@
+// Predicts how long a program takes, from the devices' descriptions alone.
+#pragma once
+
+#include "compiler/program/program.h"
+#include "compiler/program/timeline.h"
+
+namespace ortrain {
+
+// Plays one run. A kernel takes its arithmetic or its memory traffic, whichever is slower, and a transfer its latency
+// plus its bytes over the link's bandwidth. Streams run side by side except where events join them.
+std::vector<Timing> simulate(const Program& program);
+
+// The time from one run's start to the next's. Reading the inputs is left out, as it overlaps the run before.
+double predicted_seconds(const Program& program);
+
+}  // namespace ortrain

@@ -1,0 +1,134 @@
+#include "jobs/devices.h"
+
+#include <dlfcn.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "backends/cluster/backend.h"
+#include "backends/cpu/backend.h"
+#include "runtime/error.h"
+
+namespace ortrain {
+namespace {
+
+bool is_cpu(const std::string& name) { return name == "cpu" || name.starts_with("cpu:"); }
+
+bool has_gpu_driver() { return dlopen(kGpuDriverFile, RTLD_LAZY) != nullptr; }
+
+// Beside the library that holds this code, or in ../lib from the program.
+std::filesystem::path find_plugin(const char* file_name, const char* what, const char* needs) {
+  std::vector<std::filesystem::path> folders;
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<const void*>(&is_cpu), &library) != 0 && library.dli_fname != nullptr) {
+    const std::filesystem::path file = library.dli_fname;
+    if (file.is_absolute()) folders.push_back(file.parent_path());
+  }
+  std::error_code error;
+  folders.push_back(std::filesystem::read_symlink("/proc/self/exe", error).parent_path().parent_path() / "lib");
+  for (const std::filesystem::path& folder : folders) {
+    if (exists(folder / file_name, error)) return folder / file_name;
+  }
+  fail("this ortrain has no {}: '{}' is missing. Build it again where {} installed.", what,
+       (folders.back() / file_name).string(), needs);
+}
+
+const GpuPlugin& load_gpu_plugin() {
+  const std::filesystem::path path =
+      find_plugin(kGpuPluginFile, "CUDA back end", "the CUDA toolkit, cuDNN 9 and NCCL are");
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = library == nullptr ? nullptr : dlsym(library, kGpuPluginSymbol);
+  if (entry == nullptr) {
+    fail("cannot load the CUDA back end: {}. Add the folders of CUDA, cuDNN 9 and NCCL to LD_LIBRARY_PATH.", dlerror());
+  }
+  const GpuPlugin* plugin = reinterpret_cast<decltype(&ortrain_gpu_plugin)>(entry)(kGpuPluginVersion);
+  if (plugin == nullptr)
+    fail("'{}' belongs to another version of ortrain. Build or install both together.", path.string());
+  return *plugin;
+}
+
+GpuInventory gpu_inventory() {
+  try {
+    return load_gpu_plugin().inventory();
+  } catch (const Error& error) {
+    return {.why_unavailable = error.what()};
+  }
+}
+
+std::vector<std::string> default_devices(Observer& observer) {
+  if (!has_gpu_driver()) return {"cpu:0"};
+  const GpuInventory gpus = gpu_inventory();
+  if (gpus.devices.empty()) {
+    observer.warn(text("running on the CPU, although this machine has a GPU driver: {}", gpus.why_unavailable));
+    return {"cpu:0"};
+  }
+  std::vector<std::string> names;
+  for (const DeviceInfo& device : gpus.devices) names.push_back(device.name);
+  return names;
+}
+
+const GpuPlugin& plugin_for(const std::string& device) {
+  try {
+    return load_gpu_plugin();
+  } catch (const Error& error) {
+    fail("cannot use the device '{}': {} CPU devices are named cpu:0, cpu:1, and so on.", device, error.what());
+  }
+}
+
+std::unique_ptr<Backend> open_own_devices(const std::vector<std::string>& names, int threads,
+                                          const ExecutionOptions& options) {
+  BackendOptions settings{.precision = options.precision.value_or(Precision::fp32),
+                          .direct_convolutions = options.direct_convolutions,
+                          .threads = threads,
+                          .autotune = options.autotune};
+  if (std::ranges::all_of(names, is_cpu)) return make_cpu_backend(names, settings);
+  if (std::ranges::any_of(names, is_cpu)) fail("--devices names both CPU devices and others. Use only one kind.");
+  const GpuPlugin& plugin = plugin_for(names.front());
+  if (!options.precision) settings.precision = plugin.default_precision(names);
+  return plugin.open(names, settings);
+}
+
+// A launcher either gives each rank its own GPUs, or shows all of a machine's to all of its ranks.
+std::vector<std::string> own_share(const std::vector<std::string>& visible, const Neighbours& neighbours) {
+  const int64_t each = std::ssize(visible) / neighbours.count;
+  if (each == 0) return visible;
+  return {visible.begin() + neighbours.position * each, visible.begin() + (neighbours.position + 1) * each};
+}
+
+// Likewise with cores.
+int own_cores(const Neighbours& neighbours) {
+  cpu_set_t allowed;
+  const int share = static_cast<int>(std::thread::hardware_concurrency()) / neighbours.count;
+  return std::max(1,
+                  sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? std::min(CPU_COUNT(&allowed), share) : share);
+}
+
+}  // namespace
+
+Precision parse_precision(const std::string& name) {
+  for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::bf16, Precision::fp16}) {
+    if (name == name_of(precision)) return precision;
+  }
+  fail("there is no precision '{}'. Use fp32, tf32, bf16 or fp16.", name);
+}
+
+std::unique_ptr<Backend> open_backend(const ExecutionOptions& options, Observer& observer) {
+  if (options.threads < 0) fail("--threads may not be negative.");
+  std::vector<std::string> names = options.devices.empty() ? default_devices(observer) : options.devices;
+  if (!is_under_launcher()) return open_own_devices(names, options.threads, options);
+
+  std::unique_ptr<Network> network = open_network(find_plugin(kNetworkPluginFile, "support for MPI", "Open MPI is"));
+  const Neighbours neighbours = find_neighbours(*network);
+  if (options.devices.empty()) names = own_share(names, neighbours);
+  const int threads = options.threads > 0 ? options.threads : own_cores(neighbours);
+  return make_cluster_backend(open_own_devices(names, threads, options), std::move(network), neighbours);
+}
+
+Machine survey_machine() {
+  Machine machine{.cpu = make_cpu_backend({"cpu:0"}, {})->devices().front(), .gpus = gpu_inventory()};
+  if (!machine.gpus.versions.empty()) machine.described_gpus = load_gpu_plugin().described_names();
+  return machine;
+}
+
+}  // namespace ortrain

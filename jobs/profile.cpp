@@ -1,0 +1,212 @@
+#include "jobs/profile.h"
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <fstream>
+#include <utility>
+
+#include "compiler/graph/fuse.h"
+#include "compiler/search/budget.h"
+#include "compiler/search/cost_model.h"
+#include "jobs/train.h"
+#include "runtime/error.h"
+#include "runtime/random.h"
+#include "runtime/units.h"
+
+namespace ortrain {
+namespace {
+
+BatchShape shape_for(Engine& engine, const ProfileOptions& options) {
+  const Model& model = engine.model();
+  const Port& input = model.inputs().front();
+  if (options.batch < 1) fail("--batch must be at least 1.");
+  if (!options.size.empty() && std::ssize(options.size) != input.spatial_rank()) {
+    fail("--size {} has {} axes, but the model's input has {}.", to_string(options.size), options.size.size(),
+         input.spatial_rank());
+  }
+  const Shape size = options.size.empty() && input.is_image() ? spatial_extent(input.example) : options.size;
+  std::optional<Frame> frame;
+  if (options.work == Work::infer && input.is_image()) {
+    frame = engine.geometry().covering_frame(size).value_or(engine.geometry().window());
+  } else {
+    frame = frame_to_train_in(engine, size);
+  }
+  BatchShape shape{.inputs = model.input_shapes(options.batch, shape_of(frame->input))};
+  const BoundModel bound = model.bind(shape.inputs);
+  shape.target = bound.graph.shape(bound.outputs.front().value);
+  shape.has_counted = engine.geometry().maps_images() && frame->kept != whole(frame->output);
+  return shape;
+}
+
+int64_t resident_bytes() {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
+}
+
+int64_t peak_resident_bytes() {
+  // getrusage() would also count what the parent held when it started this process.
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * kKiB;
+}
+
+// What this process holds after loading and planning, less the weights, which move to the devices, and what a run adds.
+int64_t predict_host_bytes(const Plan& plan, Engine& engine) {
+  constexpr int64_t kCodeAndStacks = 5 * kMiB;
+  malloc_trim(0);
+  int64_t bytes = resident_bytes() + kCodeAndStacks;
+  const std::vector<std::string> weights = engine.model().variable_names();
+  for (const VariableSlot& slot : plan.program->variables) {
+    if (std::ranges::find(weights, slot.name) != weights.end()) bytes -= slot.type.bytes();
+  }
+  for (size_t i = 0; i < plan.devices.size(); ++i) {
+    const DeviceInfo& device = engine.backend().devices()[i];
+    if (device.rank != engine.backend().rank()) continue;
+    bytes += plan.devices[i].host_bytes + (device.shares_host_memory ? plan.devices[i].planned_bytes : 0);
+  }
+  return std::max(bytes, peak_resident_bytes());
+}
+
+// A short stretch of random numbers, over and over: drawing every element could take longer than a GPU's step.
+RunInputs random_inputs(const Graph& graph) {
+  constexpr int64_t kPeriod = 65521;
+  const auto draws = std::make_shared<std::vector<float>>();
+  for (int64_t i = 0; i < kPeriod; ++i) draws->push_back(uniform(0, i));
+  RunInputs inputs{.tensors = OptimizerControls{}.inputs()};
+  inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);
+  for (const Value& value : graph.values) {
+    if (value.kind != ValueKind::input || inputs.tensors.contains(value.name)) continue;
+    inputs.rasters[value.name] = data::Raster(value.type.shape, [draws](const Region& region, float* elements) {
+      for (int64_t done = 0, count = element_count(region); done < count; done += kPeriod) {
+        std::copy_n(draws->begin(), std::min(std::ssize(*draws), count - done), elements + done);
+      }
+    });
+  }
+  return inputs;
+}
+
+// As in training, each step is enqueued while the one before runs. One more, alone, is timed kernel by kernel.
+double measure(Engine& engine, const Graph& graph, const Plan& plan, int64_t runs) {
+  using Clock = std::chrono::steady_clock;
+  const RunInputs inputs = random_inputs(graph);
+  const auto start = [&] {
+    if (engine.agrees_to_stop()) throw Interrupted();
+    return engine.start({plan}, inputs, [](const std::string&, const Region&, const void*) {});
+  };
+  engine.session().wait(start());
+  std::vector<double> seconds;
+  Clock::time_point began = Clock::now();
+  for (int64_t run = 1, running = start(); run <= runs; ++run) {
+    // A run in tiles is over when start() returns.
+    const bool overlaps = run < runs && !plan.tiling;
+    const int64_t next = overlaps ? start() : 0;
+    engine.session().wait(running);
+    const Clock::time_point now = Clock::now();
+    seconds.push_back(std::chrono::duration<double>(now - std::exchange(began, now)).count());
+    running = overlaps || run == runs ? next : start();
+  }
+  engine.session().time_next_run();
+  engine.session().wait(start());
+  return median(seconds);
+}
+
+// The largest number for which `fits` holds, or 0.
+int64_t largest_that(const std::function<bool(int64_t)>& fits, int64_t limit) {
+  int64_t low = 0;
+  int64_t high = 1;
+  for (; high <= limit && fits(high); high *= 2) low = high;
+  while (high - low > 1 && low < limit) {
+    const int64_t middle = (low + high) / 2;
+    (fits(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+Largest find_largest(Engine& engine, const ProfileOptions& options) {
+  constexpr int64_t kMostSamples = 1 << 16;
+  constexpr int64_t kSideStep = 64;
+  const auto fits = [&](int64_t batch, const Shape& size) {
+    ProfileOptions trial = options;
+    trial.batch = batch;
+    trial.size = size;
+    if (!size.empty() && !engine.geometry().covering_frame(size)) return false;
+    return fits_at_full_speed(profiled_graph(engine, trial), engine.backend(), engine.execution().plan);
+  };
+  Largest largest{largest_that([&](int64_t batch) { return fits(batch, options.size); }, kMostSamples)};
+  const Port& input = engine.model().inputs().front();
+  if (!input.is_image()) return largest;
+  const Shape given = options.size.empty() ? spatial_extent(input.example) : options.size;
+  const auto scaled = [&](int64_t steps) {
+    Shape size;
+    for (int64_t extent : given) size.push_back(ceil_div(extent * steps * kSideStep, std::ranges::min(given)));
+    return size;
+  };
+  const int64_t steps = largest_that([&](int64_t count) { return fits(options.batch, scaled(count)); }, 1024);
+  if (steps > 0) largest.size = scaled(steps);
+  return largest;
+}
+
+}  // namespace
+
+Work parse_work(const std::string& name) {
+  if (name == "train") return Work::train;
+  if (name == "infer") return Work::infer;
+  if (name == "optimize") return Work::optimize;
+  fail("--mode takes train, infer or optimize, not '{}'.", name);
+}
+
+Graph profiled_graph(Engine& engine, const ProfileOptions& options) {
+  BatchShape shape = shape_for(engine, options);
+  if (options.work == Work::infer) return inference_graph(engine.model(), {shape.inputs});
+  if (options.work == Work::optimize) {
+    if (options.objective.loss.terms.empty()) shape.target.reset();
+    return input_gradient_graph(engine.model(), shape, options.objective);
+  }
+  validate(options.optimizer);
+  if (options.optimizer.kind == OptimizerKind::lbfgs) fail("lbfgs is for `ortrain optimize`.");
+  return training_graph(engine.model(), shape, options.objective, options.mode, options.optimizer,
+                        engine.backend().options().precision == Precision::fp16);
+}
+
+std::string draw_stage(Engine& engine, ProfileOptions options, const std::string& stage) {
+  constexpr std::array kStages{"imported", "training", "fused", "final", "program"};
+  if (std::ranges::count(kStages, stage) == 0) {
+    fail("--dot takes imported, training, fused, final or program, not '{}'.", stage);
+  }
+  if (stage == "imported") options.work = Work::infer;
+  if (stage == "training") options.work = Work::train;
+  const Graph graph = profiled_graph(engine, options);
+  if (stage == "fused") return to_dot(fuse(graph));
+  if (stage == "final") return to_dot(finish_graph(fuse_for_planning(graph), {}, engine.backend().options().precision));
+  if (stage == "program") return to_dot(*make_plan(graph, engine.backend(), engine.execution().plan).program);
+  return to_dot(graph);
+}
+
+Profile profile(Engine& engine, const ProfileOptions& options) {
+  const Graph graph = profiled_graph(engine, options);
+  Profile result{.plan = make_plan(graph, engine.backend(), engine.execution().plan)};
+  result.host_bytes = predict_host_bytes(result.plan, engine);
+  if (options.runs > 0 && result.plan.fits) {
+    result.step_seconds = measure(engine, graph, result.plan, options.runs);
+    result.timeline = engine.session().timeline();
+    result.measured_host_bytes = peak_resident_bytes();
+  } else {
+    result.timeline = {result.plan.program, simulate(*result.plan.program)};
+  }
+  if (result.plan.devices.size() > 1) {
+    const double summed = result.plan.predicted_seconds * static_cast<double>(result.plan.devices.size());
+    result.efficiency = predicted_seconds_alone(graph, engine.backend()) / summed;
+  }
+  if (options.find_largest) result.largest = find_largest(engine, options);
+  return result;
+}
+
+}  // namespace ortrain

@@ -1,0 +1,82 @@
+#include "models/lowering/operators/operators.h"
+
+#include <string_view>
+
+#include "models/summary.h"
+#include "runtime/error.h"
+
+namespace ortrain {
+namespace {
+
+const std::vector<OperatorFamily>& families() {
+  static const std::vector<OperatorFamily> all{
+      window_operators(),     resize_operators(),    normalization_operators(), activation_operators(),
+      arithmetic_operators(), reduction_operators(), product_operators(),       movement_operators(),
+      indexing_operators(),   shape_operators()};
+  return all;
+}
+
+std::unordered_map<std::string_view, const Operator*> index_by_name() {
+  std::unordered_map<std::string_view, const Operator*> index;
+  for (const OperatorFamily& family : families()) {
+    for (const Operator& entry : family.operators) index[entry.name] = &entry;
+  }
+  return index;
+}
+
+}  // namespace
+
+const Operator* find_operator(const OnnxNode& node) {
+  static const auto index = index_by_name();
+  const auto found = index.find(node.type);
+  return node.domain.empty() && found != index.end() ? found->second : nullptr;
+}
+
+void require_supported(const std::vector<const OnnxNode*>& nodes) {
+  constexpr size_t kNodesNamed = 3;
+  std::map<std::string, std::vector<std::string>> missing;
+  for (const OnnxNode* node : with_nested_nodes(nodes)) {
+    if (find_operator(*node) != nullptr) continue;
+    missing[node->domain.empty() ? node->type : text("{} (domain {})", node->type, node->domain)].push_back(
+        node->label());
+  }
+  if (missing.empty()) return;
+  std::string lines;
+  for (const auto& [type, labels] : missing) {
+    lines += text("\n  {}, at", type);
+    for (size_t i = 0; i < std::min(labels.size(), kNodesNamed); ++i)
+      lines += text("{} '{}'", i > 0 ? "," : "", labels[i]);
+    if (labels.size() > kNodesNamed) lines += text(" and {} more", labels.size() - kNodesNamed);
+  }
+  fail(
+      "it uses operators that are not supported:{}\nExport the network without them, leaving out any quantisation and "
+      "post-processing. docs/operators.md lists what is supported",
+      lines);
+}
+
+std::string operator_table() {
+  std::string page =
+      "# ONNX operators\n\n"
+      "Opsets from 7 on are read. Every operator here is lowered onto a few primitives, which supply its gradient, "
+      "its\n"
+      "split over devices and its kernels. Whatever follows from constants and shapes alone is computed at import, "
+      "once\n"
+      "the input's size is known. \"Known\" below means such a value.\n\n"
+      "This page is generated from `models/operators/`; the test `Operators.TheTableInTheDocsIsCurrent` says how.\n";
+  for (const OperatorFamily& family : families()) {
+    page +=
+        text("\n## {}\n\nLowered onto {}.\n\n| Operator | Remarks |\n| --- | --- |\n", family.title, family.primitives);
+    std::string plain;
+    for (const Operator& entry : family.operators) {
+      if (*entry.remark == '\0') {
+        plain += text("{}{}", plain.empty() ? "" : ", ", entry.name);
+      } else {
+        page += text("| {} | {} |\n", entry.name, entry.remark);
+      }
+    }
+    if (!plain.empty()) page += text("| {} | |\n", plain);
+  }
+  return page;
+}
+
+}  // namespace ortrain

@@ -1,0 +1,43 @@
+// The ONNX operators that can be imported, and how each is lowered onto the primitives.
+#pragma once
+
+#include "models/lowering/lowering.h"
+
+namespace ortrain {
+
+using LowerFunction = std::function<Arrays(Call&)>;
+
+struct Operator {
+  const char* name;
+  LowerFunction lower;
+  const char* remark = "";  // For the documentation.
+};
+
+struct OperatorFamily {
+  const char* title;
+  const char* primitives;  // For the documentation.
+  std::vector<Operator> operators;
+};
+
+OperatorFamily arithmetic_operators();
+OperatorFamily activation_operators();
+OperatorFamily window_operators();
+OperatorFamily resize_operators();
+OperatorFamily normalization_operators();
+OperatorFamily reduction_operators();
+OperatorFamily product_operators();
+OperatorFamily movement_operators();
+OperatorFamily indexing_operators();
+OperatorFamily shape_operators();
+
+// Null if it is not supported.
+const Operator* find_operator(const OnnxNode& node);
+// Throws one Error that lists every unsupported operator with its nodes.
+void require_supported(const std::vector<const OnnxNode*>& nodes);
+
+// What the families share.
+Array softmax(Call& call, const Array& x, const std::vector<int>& axes, bool logarithm = false);
+// Numpy's matmul.
+Array matrix_product(Graph& graph, const Array& a, const Array& b);
+
+}  // namespace ortrain

@@ -1,0 +1,24 @@
+// ONNX files, in and out.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+
+#include "models/onnx/onnx_model.h"
+
+namespace ortrain {
+
+// With external data read and local functions inlined. Errors do not name the file.
+OnnxModel read_onnx(const std::filesystem::path& file);
+
+// Gives the elements of the initializers that the model does not hold.
+using ElementSource = std::function<Tensor(const std::string& name)>;
+
+// A single file cannot pass 2 GiB.
+inline constexpr int64_t kMaxEmbeddedBytes = 2'000'000'000;
+
+// Whole or not at all. Weights go to FILE.data if together they pass `most_embedded` bytes.
+void write_onnx(const std::filesystem::path& file, const OnnxModel& model, const ElementSource& source = {},
+                int64_t most_embedded = kMaxEmbeddedBytes);
+
+}  // namespace ortrain

@@ -1,0 +1,72 @@
+// How the library tells its caller what is going on. It prints nothing itself.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "compiler/search/plan.h"
+#include "training/step/metrics.h"
+
+namespace ortrain {
+
+// Steps and epochs count from 1 here.
+struct StepRecord {
+  int64_t step = 0;
+  int64_t epoch = 0;
+  double loss = 0;  // Before the update.
+  double learning_rate = 0;
+  int64_t samples = 0;
+  double seconds = 0;
+};
+
+// A run's last epoch may be cut short. If the run is then resumed, the epoch is recorded again.
+struct EpochRecord {
+  int64_t epoch = 0;
+  int64_t step = 0;
+  double learning_rate = 0;
+  double seconds = 0;  // Of its steps, without validation.
+  Scores training;
+  std::optional<Scores> validation;
+  bool best = false;  // No earlier validation loss was as low.
+};
+
+struct RunStart {
+  int64_t steps_done = 0;  // By earlier sittings of a resumed run.
+  int64_t total_steps = 0;
+  int64_t steps_per_epoch = 0;
+  int64_t batch = 0;
+  int64_t training_samples = 0;
+  int64_t validation_samples = 0;
+  std::vector<std::string> class_names;  // One for each of Scores::classes, if the targets are masks.
+  std::string hardware;                  // The first device's model.
+  Precision precision = Precision::fp32;
+  Plan plan;                         // Of the largest batch.
+  std::vector<EpochRecord> history;  // Of earlier sittings.
+};
+
+// All calls come from the thread that called the library. What they throw ends that call.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  virtual void note(const std::string& /*message*/) {}
+  virtual void warn(const std::string& /*message*/) {}
+  // Of work other than training steps: "evaluating", "predicting", "optimizing".
+  virtual void progress(const std::string& /*activity*/, int64_t /*done*/, int64_t /*total*/) {}
+
+  virtual void run_started(const RunStart& /*start*/) {}
+  virtual void step_ended(const StepRecord& /*step*/) {}
+  virtual void epoch_ended(const EpochRecord& /*epoch*/) {}
+
+  // Asked between steps. Training and optimizing then save and return; other work throws Interrupted.
+  virtual bool wants_stop() { return false; }
+};
+
+class Interrupted : public std::runtime_error {
+ public:
+  Interrupted() : std::runtime_error("interrupted") {}
+};
+
+}  // namespace ortrain

@@ -1,0 +1,204 @@
+#include "training/step/optimizer.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "ops/elementwise.h"
+#include "ops/reduce.h"
+#include "ops/update.h"
+#include "runtime/error.h"
+
+namespace ortrain {
+namespace {
+
+constexpr std::array<const char*, 4> kNames = {"adam", "adamw", "sgd", "lbfgs"};
+
+constexpr const char* kLearningRate = "optimizer/learning_rate";
+constexpr const char* kShare = "optimizer/share";
+constexpr const char* kBeginsStep = "optimizer/begins_step";
+constexpr const char* kEndsStep = "optimizer/ends_step";
+
+constexpr double kFirstLossScale = 65536;
+constexpr double kCalmStepsToDouble = 2000;
+
+struct Trained {
+  ValueId weight = kNoValue;
+  ValueId gradient = kNoValue;
+  std::string layer;
+};
+
+// A variable of the weight's type that lives where the weight does.
+ValueId add_slot(Graph& graph, ValueId weight, const std::string& role) {
+  const Value value = graph.values[weight];
+  return graph.add_variable(text("{}/{}", value.name, role), value.type, value.group);
+}
+
+void accumulate(Graph& graph, std::vector<Trained>& trained) {
+  const ValueId begins = graph.add_input(kBeginsStep, {});
+  for (Trained& one : trained) {
+    graph.layer = one.layer;
+    const ValueId sum = add_slot(graph, one.weight, kGradientSumSlot);
+    one.gradient = map(graph, {begins, sum, one.gradient}, [](Scalars x) { return x[0].select(x[2], x[1] + x[2]); });
+    graph.assignments.push_back({sum, one.gradient});
+  }
+}
+
+ValueId gradient_norm(Graph& graph, const std::vector<Trained>& trained) {
+  ValueId total = kNoValue;
+  for (const Trained& one : trained) {
+    graph.layer = one.layer;
+    const ValueId squares = sum_all(graph, map(graph, {one.gradient}, [](Scalars x) { return x[0] * x[0]; }));
+    total = total == kNoValue ? squares : add(graph, total, squares);
+  }
+  graph.layer = "optimizer";
+  return map(graph, {total}, [](Scalars x) { return x[0].apply(Opcode::sqrt); });
+}
+
+// Dynamic loss scaling. The state counts doublings, so that it may start as zero.
+class LossScale {
+ public:
+  explicit LossScale(Graph& graph)
+      : doublings_(graph.add_variable("optimizer/loss_scale_doublings", {})),
+        calm_steps_(graph.add_variable("optimizer/calm_steps", {})),
+        factor_(map(graph, {doublings_}, [](Scalars x) { return kFirstLossScale * power(2, x[0]); })) {}
+
+  ValueId factor() const { return factor_; }
+
+  // Gives the gradients' scale: the factor's inverse, or zero after an overflow.
+  ValueId adapt(Graph& graph, ValueId norm, ValueId ends_step) const {
+    const auto results = map_many(graph, {norm, ends_step, doublings_, calm_steps_, factor_},
+                                  {DType::f32, DType::f32, DType::f32}, [](Scalars x) {
+                                    const Scalar finite = x[0] <= std::numeric_limits<float>::max();
+                                    const Scalar calm = finite * (x[3] + 1);
+                                    const Scalar doubles = kCalmStepsToDouble <= calm;
+                                    return std::vector{x[1] * finite / x[4], x[2] + x[1] * (doubles + finite - 1),
+                                                       x[1].select(calm * (1 - doubles), x[3])};
+                                  });
+    graph.assignments.push_back({doublings_, results[1]});
+    graph.assignments.push_back({calm_steps_, results[2]});
+    return results[0];
+  }
+
+ private:
+  ValueId doublings_;
+  ValueId calm_steps_;
+  ValueId factor_;
+};
+
+ValueId clipped(Graph& graph, ValueId gradient_scale, ValueId norm, double limit) {
+  return map(graph, {gradient_scale, norm}, [&](Scalars x) { return x[0] * minimum(limit / (x[1] * x[0] + 1e-6), 1); });
+}
+
+// Counts the updates that are not skipped, this one included.
+ValueId count_update(Graph& graph, ValueId gradient_scale) {
+  const ValueId updates = graph.add_variable("optimizer/updates", {{}, DType::f64});
+  const ValueId next = map_many(graph, {updates, gradient_scale}, {DType::f64},
+                                [](Scalars x) { return std::vector{x[0] + (0 < x[1])}; })[0];
+  graph.assignments.push_back({updates, next});
+  return next;
+}
+
+void add_update(Graph& graph, const UpdateRule& rule, std::vector<ValueId> inputs, const Trained& one) {
+  graph.layer = one.layer;
+  std::vector<ValueId> state = {one.weight};
+  if (rule.slots() > 0) state.push_back(add_slot(graph, one.weight, "first_moment"));
+  if (rule.slots() > 1) state.push_back(add_slot(graph, one.weight, "second_moment"));
+  inputs.push_back(one.gradient);
+  inputs.insert(inputs.end(), state.begin(), state.end());
+  const std::vector<ValueId> next = graph.add_node(std::make_shared<const Update>(rule), std::move(inputs));
+  for (size_t i = 0; i < state.size(); ++i) graph.assignments.push_back({state[i], next[i]});
+}
+
+std::vector<Trained> backward_pass(Graph& graph, ValueId loss, const std::vector<ValueId>& weights, ValueId seed) {
+  const Uses uses(graph);
+  const std::vector<ValueId> gradients = differentiate(graph, loss, weights, seed);
+  std::vector<Trained> trained;
+  // The last layers' gradients are ready first.
+  for (size_t i = weights.size(); i-- > 0;) {
+    if (gradients[i] == kNoValue) continue;
+    trained.push_back({weights[i], gradients[i], graph.nodes[uses.consumers[weights[i]].front()].layer});
+  }
+  return trained;
+}
+
+}  // namespace
+
+OptimizerKind parse_optimizer(const std::string& name) {
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end()) fail("there is no optimizer '{}'. Use adam, adamw or sgd, or lbfgs for an input.", name);
+  return static_cast<OptimizerKind>(found - kNames.begin());
+}
+
+const char* name_of(OptimizerKind kind) { return kNames[static_cast<size_t>(kind)]; }
+
+void validate(const OptimizerOptions& options) {
+  const auto require_fraction = [](const char* name, double value) {
+    if (!(value >= 0 && value < 1)) fail("{} is {}, but must be at least 0 and below 1.", name, value);
+  };
+  require_fraction("--momentum", options.momentum);
+  require_fraction("--beta1", options.beta1);
+  require_fraction("--beta2", options.beta2);
+  if (options.momentum != 0 && options.kind != OptimizerKind::sgd) {
+    fail("--momentum is for --optimizer sgd. Adam's counterpart is --beta1.");
+  }
+  if (!(options.epsilon > 0)) fail("--epsilon must be positive.");
+  if (!(options.weight_decay.value_or(0) >= 0)) fail("--weight-decay may not be negative.");
+  if (!(options.clip_norm >= 0)) fail("--clip-norm may not be negative.");
+  if (options.accumulate < 1) fail("--accumulate must be at least 1.");
+}
+
+UpdateRule rule_of(const OptimizerOptions& options) {
+  UpdateRule rule;
+  if (options.kind == OptimizerKind::sgd) {
+    rule.kind = options.momentum == 0 ? UpdateRule::Kind::sgd : UpdateRule::Kind::momentum;
+    rule.beta1 = options.momentum;
+  } else {
+    rule = {UpdateRule::Kind::adam, static_cast<float>(options.beta1), static_cast<float>(options.beta2),
+            static_cast<float>(options.epsilon)};
+  }
+  if (options.kind == OptimizerKind::adamw) {
+    rule.decoupled_weight_decay = options.weight_decay.value_or(0.01);
+  } else {
+    rule.weight_decay = options.weight_decay.value_or(0);
+  }
+  return rule;
+}
+
+NamedTensors OptimizerControls::inputs() const {
+  return {{kLearningRate, Tensor::filled({}, learning_rate)},
+          {kShare, Tensor::filled({}, share)},
+          {kBeginsStep, Tensor::filled({}, begins_step)},
+          {kEndsStep, Tensor::filled({}, ends_step)}};
+}
+
+size_t add_optimizer(Graph& graph, ValueId loss, const std::vector<ValueId>& weights, const OptimizerOptions& options,
+                     bool scale_loss) {
+  check(options.kind != OptimizerKind::lbfgs, "L-BFGS is no element-wise rule");
+  const bool accumulates = options.accumulate > 1;
+  graph.layer = "optimizer";
+  std::optional<LossScale> loss_scale;
+  ValueId seed = accumulates ? graph.add_input(kShare, {}) : kNoValue;
+  if (scale_loss) {
+    loss_scale.emplace(graph);
+    seed = accumulates ? multiply(graph, seed, loss_scale->factor()) : loss_scale->factor();
+  }
+  std::vector<Trained> trained = backward_pass(graph, loss, weights, seed);
+  if (trained.empty()) return 0;
+
+  graph.phase = Phase::update;
+  if (accumulates) accumulate(graph, trained);
+  graph.layer = "optimizer";
+  ValueId gradient_scale = accumulates ? graph.add_input(kEndsStep, {}) : graph.add_constant(Tensor::filled({}, 1));
+  if (scale_loss || options.clip_norm > 0) {
+    const ValueId norm = gradient_norm(graph, trained);
+    if (loss_scale) gradient_scale = loss_scale->adapt(graph, norm, gradient_scale);
+    if (options.clip_norm > 0) gradient_scale = clipped(graph, gradient_scale, norm, options.clip_norm);
+  }
+  const std::vector<ValueId> scalars = {graph.add_input(kLearningRate, {}), gradient_scale,
+                                        count_update(graph, gradient_scale)};
+  for (const Trained& one : trained) add_update(graph, rule_of(options), scalars, one);
+  return trained.size();
+}
+
+}  // namespace ortrain

@@ -1,0 +1,61 @@
+#include "training/step/rate_schedule.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "runtime/error.h"
+
+namespace ortrain {
+
+ScheduleKind parse_schedule(const std::string& name) {
+  constexpr std::array<const char*, 5> kNames = {"constant", "cosine", "poly", "step", "plateau"};
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end()) fail("there is no schedule '{}'. Use constant, cosine, poly, step or plateau.", name);
+  return static_cast<ScheduleKind>(found - kNames.begin());
+}
+
+void validate(const Schedule& schedule) {
+  if (!(schedule.rate >= 0) || std::isinf(schedule.rate)) fail("--lr must be a finite number, and not negative.");
+  if (!(schedule.least_rate >= 0 && schedule.least_rate <= schedule.rate)) fail("--min-lr must be between 0 and --lr.");
+  if (!(schedule.factor > 0 && schedule.factor <= 1)) fail("--lr-factor must be above 0 and at most 1.");
+  if (schedule.every < 1) fail("--lr-every must be at least 1.");
+  if (schedule.warmup_steps < 0 || schedule.patience < 0) fail("--warmup and --lr-patience may not be negative.");
+}
+
+void Plateau::observe(double loss, int64_t patience) {
+  constexpr double kLeastGain = 1e-4;
+  if (loss < best * (1 - kLeastGain)) {
+    best = loss;
+    stalls = 0;
+  } else if (++stalls > patience) {
+    ++cuts;
+    stalls = 0;
+  }
+}
+
+double learning_rate(const Schedule& schedule, const SchedulePosition& position) {
+  if (position.step < schedule.warmup_steps) return schedule.rate * (position.step + 1) / schedule.warmup_steps;
+  const double done = static_cast<double>(position.step - schedule.warmup_steps) /
+                      std::max<int64_t>(position.total_steps - schedule.warmup_steps, 1);
+  const auto between = [&](double share) { return std::lerp(schedule.least_rate, schedule.rate, share); };
+  const auto after = [&](int64_t cuts) {
+    return std::max(schedule.rate * std::pow(schedule.factor, cuts), schedule.least_rate);
+  };
+  switch (schedule.kind) {
+    case ScheduleKind::cosine:
+      return between((1 + std::cos(std::numbers::pi * done)) / 2);
+    case ScheduleKind::poly:
+      return between(std::pow(1 - done, 0.9));
+    case ScheduleKind::step:
+      return after(position.epoch / schedule.every);
+    case ScheduleKind::plateau:
+      return after(position.plateau_cuts);
+    case ScheduleKind::constant:
+      break;
+  }
+  return schedule.rate;
+}
+
+}  // namespace ortrain
