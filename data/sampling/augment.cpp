@@ -141,7 +141,7 @@ Raster warped(const Raster& image, const Region& box, const Warp& warp, Fill fil
 }
 
 // One drawn change of geometry, for an image and for whatever goes with it.
-struct Warp {
+struct Pose {
   Shape padded_extent;  // The image's, or the crop's where that is larger.
   Region box;
   std::optional<Warp> warp;
@@ -172,14 +172,14 @@ struct Warp {
   }
 };
 
-Warp draw_geometry(const Shape& extent, const Augmentation& wanted, Dice dice) {
+Pose draw_geometry(const Shape& extent, const Augmentation& wanted, Dice dice) {
   const int axes = static_cast<int>(extent.size());
   Shape crop = wanted.crop.empty() ? extent : wanted.crop;
   if (crop.size() != axes || std::ranges::any_of(crop, [](int64_t side) { return side < 1; })) {
     fail("cannot crop {} from images of size {}. Give one positive size for each axis, height first.", to_string(crop),
          to_string(extent));
   }
-  Warp geometry{.warp = draw_warp(wanted, dice), .fill = wanted.fill};
+  Pose geometry{.warp = draw_warp(wanted, dice), .fill = wanted.fill};
   if (axes < 2 && (geometry.warp || wanted.quarter_turns))
     fail("--augment can turn, shift, shear and zoom only images and volumes.");
   int64_t turns = wanted.quarter_turns ? dice.below(4, kTurn) : 0;
@@ -260,7 +260,7 @@ Augmentation Augmentation::parse(std::string_view list) {
 
 Sample augmented(const Sample& sample, const Augmentation& augmentation, bool target_is_mask, uint64_t key) {
   const Shape extent = sample.input.extent();
-  const Warp geometry = draw_geometry(extent, augmentation, {key});
+  const Pose geometry = draw_geometry(extent, augmentation, {key});
   Sample result = sample;
   result.input = relit(geometry.apply(sample.input, 1, Fill::reflect, Interpolation::linear), augmentation, {key});
 
