@@ -24,6 +24,12 @@ struct DeviceInfo {
   // The device's memory is the host's: host code may touch it, and there is no host tier to spill to.
   bool shares_host_memory = false;
   bool is_only_described = false;
+  // Its streams capture and replay work, and once it is warm a thread of its own may issue to it.
+  bool replays = false;
+  // The same in every process that sees this GPU, whatever its number there.
+  std::string uuid;
+  // All that a verdict on its results depends on: the model, the driver, the libraries and our own build.
+  std::string fingerprint;
   std::vector<Precision> precisions;
   // The process that drives the device, and the machine that it is in.
   int rank = 0;
@@ -44,6 +50,7 @@ struct BackendOptions {
   bool direct_convolutions = false;  // Rules out Winograd and FFT.
   int threads = 0;                   // For all CPU devices together; 0 for every core.
   bool autotune = false;             // Time the library's candidate algorithms once, and remember the best.
+  bool nondeterministic = false;     // Admits engines whose bits differ from run to run.
 };
 
 // A packed tensor that holds `region` of a value of the unsplit graph.
@@ -95,11 +102,20 @@ class Event {
   virtual ~Event() = default;
   // Blocks the host until the latest record has been reached. Throws what any stream's earlier work threw.
   virtual void synchronize() = 0;
+  virtual bool is_reached() const = 0;
   // Both events must be timed ones of one device, and have been reached.
   virtual double seconds_since(const Event& earlier) const = 0;
 };
 
-// An ordered queue of work on one device. Every call returns at once, and all calls come from one thread.
+// Launches and copies, with their addresses and arguments, that one call enqueues again.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  // On the stream that captured it.
+  virtual void replay() = 0;
+};
+
+// An ordered queue of work on one device. Every call returns at once, and calls come from one thread at a time.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -112,6 +128,9 @@ class Stream {
   // Runs host code in the stream's order. It must not call the back end; what it throws comes out of synchronize().
   virtual void call(std::function<void()> function) = 0;
   virtual void synchronize() = 0;
+  // Keeps the launches and copies that `enqueue` gives this stream, and runs none. Each must have run once before, and
+  // no other work may be under way. Null where the device does not replay, or refuses this work.
+  virtual std::unique_ptr<Recording> capture(const std::function<void()>& /*enqueue*/) { return nullptr; }
 };
 
 inline constexpr int kHost = -1;
@@ -138,7 +157,7 @@ using Memory = std::shared_ptr<std::byte>;
 // One device's side of an all-reduce, which combines several tensors in place.
 struct CollectiveMember {
   int device = 0;
-  Stream* stream = nullptr;  // Null, like the addresses, for a device of another process.
+  Stream* stream = nullptr;  // Null, like the addresses, for a device that another process or thread drives.
   std::vector<void*> tensors;
 };
 
@@ -193,6 +212,8 @@ class Backend {
   // call proceed together. broadcast() blocks, and replaces host bytes with those of the given rank.
   virtual void exchange(const std::vector<Transfer>& transfers);
   virtual void broadcast(void* /*data*/, int64_t /*bytes*/, int /*from_rank*/) {}
+  // Blocks, and gives every rank's text.
+  virtual std::vector<std::string> all_gather(const std::string& own) { return {own}; }
 
  protected:
   std::vector<DeviceInfo> infos_;

@@ -64,7 +64,7 @@ inline constexpr const char* kGpuPluginFile = "libortrain_cuda.so";
 inline constexpr const char* kGpuDriverFile = "libcuda.so.1";
 inline constexpr const char* kGpuPluginSymbol = "ortrain_gpu_plugin";
 // Goes up whenever this header, backend.h or an op's layout changes.
-inline constexpr int kGpuPluginVersion = 1;
+inline constexpr int kGpuPluginVersion = 2;
 
 // Null if the plug-in was built for another version.
 extern "C" const GpuPlugin* ortrain_gpu_plugin(int version);

@@ -98,6 +98,7 @@ class ClusterBackend final : public Backend {
   }
 
   void broadcast(void* data, int64_t bytes, int from_rank) override { network_->broadcast(data, bytes, from_rank); }
+  std::vector<std::string> all_gather(const std::string& own) override { return network_->all_gather(own); }
 
  private:
   int local(int device) const { return device - first_of_rank_[infos_[device].rank]; }

@@ -22,6 +22,10 @@ void CpuEvent::synchronize() {
   failure_->rethrow();
 }
 
+bool CpuEvent::is_reached() const {
+  return !latest_.valid() || latest_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
 double CpuEvent::seconds_since(const Event& earlier) const {
   return std::chrono::duration<double>(latest_.get() - dynamic_cast<const CpuEvent&>(earlier).latest_.get()).count();
 }

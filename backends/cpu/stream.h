@@ -27,6 +27,7 @@ class CpuEvent final : public Event {
   explicit CpuEvent(std::shared_ptr<PendingFailure> failure) : failure_(std::move(failure)) {}
 
   void synchronize() override;
+  bool is_reached() const override;
   double seconds_since(const Event& earlier) const override;
 
  private:

@@ -54,7 +54,7 @@ class CudaEvent final : public Event {
   CudaEvent(std::shared_ptr<Devices> devices, int device, bool timed);
 
   cudaEvent_t handle() const { return event_.get(); }
-  bool is_reached() const;
+  bool is_reached() const override;
   void synchronize() override;
   double seconds_since(const Event& earlier) const override;
 

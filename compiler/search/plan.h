@@ -16,9 +16,10 @@ struct DevicePlan {
   std::string name;
   int64_t budget_bytes = 0;
   int64_t planned_bytes = 0;  // The arena.
-  int64_t host_bytes = 0;     // Pinned memory for staging and spills.
+  int64_t host_bytes = 0;     // For the input's ring, staging and spills; pinned for a GPU.
   int64_t disk_bytes = 0;
   int64_t sent_bytes = 0;  // To other devices, in one run.
+  int64_t host_calls = 0;  // Launches, replays, copies, collectives and event calls, in one run.
   double flops = 0;
 };
 
