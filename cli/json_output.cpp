@@ -73,7 +73,8 @@ Json device_plan_json(const DevicePlan& device) {
           {"budget_bytes", device.budget_bytes},
           {"host_bytes", device.host_bytes},
           {"disk_bytes", device.disk_bytes},
-          {"sent_bytes", device.sent_bytes}};
+          {"sent_bytes", device.sent_bytes},
+          {"moved_bytes", device.moved_bytes}};
 }
 
 Json steps_json(int64_t steps, double loss, double step_seconds, const Plan& plan) {

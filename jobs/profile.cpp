@@ -184,8 +184,8 @@ std::string draw_stage(Engine& engine, ProfileOptions options, const std::string
   if (stage == "imported") options.work = Work::infer;
   if (stage == "training") options.work = Work::train;
   const Graph graph = profiled_graph(engine, options);
-  if (stage == "fused") return to_dot(fuse(graph));
-  if (stage == "final") return to_dot(finish_graph(fuse_for_planning(graph), {}, engine.backend().options().precision));
+  if (stage == "fused") return to_dot(fuse(graph, engine.backend()));
+  if (stage == "final") return to_dot(finish_graph(fuse_for_planning(graph, engine.backend()), {}, engine.backend()));
   if (stage == "program") return to_dot(*make_plan(graph, engine.backend(), engine.execution().plan).program);
   return to_dot(graph);
 }

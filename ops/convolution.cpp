@@ -122,6 +122,11 @@ double Convolution::flops(const Signature& signature) const {
   return direct_flops(strided, signature.inputs[weight_input()].shape);
 }
 
+InputRole Convolution::role(const Signature& /*signature*/, int input) const {
+  if (input == weight_input()) return InputRole::weight;
+  return is_activation(sources, input) || input == addend_input() ? InputRole::activation : InputRole::parameter;
+}
+
 std::string ConvolutionWeightGradient::describe() const {
   return text("{} {} groups {} of {} and {}", name(), to_string(window), groups, to_string(dense), to_string(strided));
 }
@@ -145,6 +150,11 @@ Region ConvolutionWeightGradient::reads(const Signature& signature, const Domain
                                         const Region& part) const {
   if (!is_activation(dense, input)) return Op::reads(signature, domain, input, part);
   return dense_region(window, part, signature.inputs[input].shape);
+}
+
+InputRole ConvolutionWeightGradient::role(const Signature& /*signature*/, int input) const {
+  const bool is_x = is_activation(dense, input) || is_activation(strided, input - first_strided_input());
+  return is_x ? InputRole::activation : InputRole::parameter;
 }
 
 double ConvolutionWeightGradient::flops(const Signature& signature) const {

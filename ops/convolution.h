@@ -49,6 +49,8 @@ class Convolution final : public Op {
   double flops(const Signature& signature) const override;
   bool is_cheap() const override { return false; }
   bool may_overwrite(int output, int input) const override { return addend && output == 0 && input == addend_input(); }
+  Narrowing narrowing() const override { return Narrowing::multiplies; }
+  InputRole role(const Signature& signature, int input) const override;
 };
 
 // Inputs: the sources of the dense side, then those of the strided side. Output: the weight's gradient, always f32.
@@ -71,6 +73,8 @@ class ConvolutionWeightGradient final : public Op {
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
   double flops(const Signature& signature) const override;
   bool is_cheap() const override { return false; }
+  Narrowing narrowing() const override { return Narrowing::multiplies; }
+  InputRole role(const Signature& signature, int input) const override;
 };
 
 }  // namespace ortrain

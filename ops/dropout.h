@@ -20,6 +20,7 @@ class Dropout final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
   bool may_overwrite(int /*output*/, int input) const override { return input == 0; }
+  Narrowing narrowing() const override { return Narrowing::follows; }
 };
 
 }  // namespace ortrain

@@ -96,6 +96,10 @@ std::vector<TensorType> Elementwise::infer(const std::vector<TensorType>& inputs
   return outputs;
 }
 
+InputRole Elementwise::role(const Signature& signature, int input) const {
+  return signature.inputs[input].shape == shape ? InputRole::activation : InputRole::broadcast;
+}
+
 void Elementwise::differentiate(GradientBuilder& builder) const {
   Graph& graph = builder.graph();
   BackwardFormula backward;

@@ -30,6 +30,8 @@ class Elementwise final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override { return broadcast_domain(signature, shape); }
   bool may_overwrite(int /*output*/, int /*input*/) const override { return true; }
+  Narrowing narrowing() const override { return Narrowing::follows; }
+  InputRole role(const Signature& signature, int input) const override;
 };
 
 using Scalars = const std::vector<Scalar>&;

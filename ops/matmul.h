@@ -21,6 +21,7 @@ class MatMul final : public Op {
   Domain domain(const Signature& signature) const override;
   double flops(const Signature& signature) const override;
   bool is_cheap() const override { return false; }
+  Narrowing narrowing() const override { return Narrowing::multiplies; }
 };
 
 }  // namespace ortrain

@@ -31,6 +31,14 @@ Region MaxPool::reads(const Signature& signature, const Domain& domain, int inpu
   return input == 0 ? dense_region(window, part, signature.inputs[0].shape) : Op::reads(signature, domain, input, part);
 }
 
+InputRole MaxPool::role(const Signature& /*signature*/, int input) const {
+  return input == 0 ? InputRole::activation : InputRole::parameter;
+}
+
+InputRole MaxPoolGradient::role(const Signature& /*signature*/, int input) const {
+  return input <= 1 || input == addend_input() ? InputRole::activation : InputRole::parameter;
+}
+
 std::string MaxPoolGradient::describe() const {
   return text("MaxPoolGradient {} of {}{}", to_string(window), to_string(Sources{source}), addend ? " + addend" : "");
 }

@@ -22,6 +22,8 @@ class MaxPool final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Narrowing narrowing() const override { return Narrowing::follows; }
+  InputRole role(const Signature& signature, int input) const override;
 };
 
 // Inputs: the pooled tensor's gradient, the source, then a tensor to add to the result if `addend`.
@@ -44,6 +46,8 @@ class MaxPoolGradient final : public Op {
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
   bool may_overwrite(int /*output*/, int input) const override { return addend && input == addend_input(); }
+  Narrowing narrowing() const override { return Narrowing::follows; }
+  InputRole role(const Signature& signature, int input) const override;
 };
 
 }  // namespace ortrain

@@ -18,6 +18,7 @@ class Reshape final : public Op {
   Domain domain(const Signature& signature) const override;
   double flops(const Signature& /*signature*/) const override { return 0; }
   bool is_view() const override { return true; }
+  Narrowing narrowing() const override { return Narrowing::moves; }
 };
 
 // Axis i of the output is axis permutation[i] of the input.
@@ -32,6 +33,7 @@ class Transpose final : public Op {
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
+  Narrowing narrowing() const override { return Narrowing::moves; }
 };
 
 // Splits along every axis: the inputs' regions, some of which may be empty, concatenate to the output's.
@@ -47,6 +49,7 @@ class Concat final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Narrowing narrowing() const override { return Narrowing::moves; }
 };
 
 // The inverse of Concat. Its axis stays whole.
@@ -62,6 +65,7 @@ class Split final : public Op {
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
+  Narrowing narrowing() const override { return Narrowing::moves; }
 };
 
 // Copies `box` from the input to the output, whose regions both hold it, and leaves the rest of the output alone.

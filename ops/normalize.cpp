@@ -58,6 +58,14 @@ Domain ChannelAffine::domain(const Signature& signature) const {
   return broadcast_domain(signature, signature.inputs[0].shape);
 }
 
+InputRole ChannelAffine::role(const Signature& /*signature*/, int input) const {
+  return input <= 1 ? InputRole::activation : InputRole::parameter;
+}
+
+InputRole Normalize::role(const Signature& /*signature*/, int input) const {
+  return input == 0 ? InputRole::activation : InputRole::parameter;
+}
+
 std::vector<TensorType> Normalize::infer(const std::vector<TensorType>& inputs) const {
   require_per_channel(inputs, 1);
   return {inputs[0]};

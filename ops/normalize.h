@@ -29,6 +29,8 @@ class ChannelAffine : public Op {
 
   std::string describe() const override;
   Domain domain(const Signature& signature) const override;
+  Narrowing narrowing() const override { return Narrowing::follows; }
+  InputRole role(const Signature& signature, int input) const override;
 };
 
 // Inputs: x, scale, shift. Output: activation(x * scale + shift).
@@ -40,6 +42,7 @@ class Normalize final : public ChannelAffine {
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
   void differentiate(GradientBuilder& builder) const override;
   bool may_overwrite(int /*output*/, int input) const override { return input == 0; }
+  InputRole role(const Signature& signature, int input) const override;
 };
 
 // Inputs: dy, x, scale, shift. With g = dy * activation.derivative(x * scale + shift), the outputs are the f64 sums of

@@ -52,6 +52,7 @@ class Resample final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Narrowing narrowing() const override { return Narrowing::follows; }
 };
 
 // Adds no node if all maps are null or identities.

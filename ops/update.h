@@ -25,6 +25,7 @@ class Update final : public Op {
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
   Domain domain(const Signature& signature) const override;
   bool may_overwrite(int output, int input) const override;
+  InputRole role(const Signature& /*signature*/, int /*input*/) const override { return InputRole::parameter; }
 };
 
 }  // namespace ortrain

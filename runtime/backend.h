@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -191,6 +192,9 @@ class Backend {
 
   // Whether kernels take this input in bands, so that a device's rows need not be copied to join their halo.
   virtual bool reads_bands(const Op& /*op*/, int /*input*/) const { return false; }
+  // What fusion asks of a form of an op: about how many bytes its kernel would move beyond one pass over the operands.
+  // Nothing if the back end would rather have the ops that the form stands for.
+  virtual std::optional<int64_t> overhead_bytes(const Op& /*op*/, const Signature& /*signature*/) const { return 0; }
   // Throws an Error if the back end cannot run the op in that form.
   virtual std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) = 0;
 

@@ -29,6 +29,22 @@ struct Domain {
   std::vector<AxisLinks> outputs;
 };
 
+// What mixed precision may do with an op's outputs.
+enum class Narrowing {
+  never,       // They keep their types.
+  follows,     // They may be narrow where an input is.
+  moves,       // The op cannot convert, so its operands are all narrow or none is.
+  multiplies,  // It runs on tensor cores, which makes narrow operands worth having.
+};
+
+// What an input is to mixed precision. Only activations are stored narrow.
+enum class InputRole {
+  activation,
+  weight,     // The op is given a narrow copy.
+  broadcast,  // Small, and of any type.
+  parameter,  // A bias, a scale or a shift, which must be f32.
+};
+
 struct Signature {
   std::vector<TensorType> inputs;
   std::vector<TensorType> outputs;
@@ -64,6 +80,9 @@ class Op {
   virtual bool is_view() const { return false; }
   // Whether kernels work when the output and the input, of one type and region, are the same memory.
   virtual bool may_overwrite(int /*output*/, int /*input*/) const { return false; }
+
+  virtual Narrowing narrowing() const { return Narrowing::never; }
+  virtual InputRole role(const Signature& /*signature*/, int /*input*/) const { return InputRole::activation; }
 };
 
 using OpPtr = std::shared_ptr<const Op>;

@@ -65,6 +65,9 @@ class ClusterBackend final : public Backend {
   int rank() const override { return network_->rank(); }
 
   bool reads_bands(const Op& op, int input) const override { return own_->reads_bands(op, input); }
+  std::optional<int64_t> overhead_bytes(const Op& op, const Signature& signature) const override {
+    return own_->overhead_bytes(op, signature);
+  }
   // Another process's kernels never run here: only their sizes matter, and one of our devices stands in for those.
   std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
     return own_->make_kernel(local(device) % static_cast<int>(own_->devices().size()), request);

@@ -43,7 +43,7 @@ void absorb(Node& producer, T op, Node& consumer) {
 }
 
 // The gradient through a normalisation's statistics is a line in x, which NormalizeGradient can add itself.
-void join_normalize_gradients(Graph& graph, const Uses& uses, Node& sum) {
+void join_normalize_gradients(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& sum) {
   if (!is_plain_sum(graph, sum)) return;
   const Node* direct = sole_producer(graph, uses, sum.inputs[0]);
   const Node* line = sole_producer(graph, uses, sum.inputs[1]);
@@ -58,7 +58,7 @@ void join_normalize_gradients(Graph& graph, const Uses& uses, Node& sum) {
   sum.inputs.insert(sum.inputs.end(), {line->inputs[1], line->inputs[2]});
 }
 
-void absorb_addend(Graph& graph, const Uses& uses, Node& sum) {
+void absorb_addend(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& sum) {
   if (!is_plain_sum(graph, sum)) return;
   const int later = uses.producer[sum.inputs[0]] > uses.producer[sum.inputs[1]] ? 0 : 1;
   Node* producer = sole_producer(graph, uses, sum.inputs[later]);
@@ -74,7 +74,7 @@ void absorb_addend(Graph& graph, const Uses& uses, Node& sum) {
   }
 }
 
-void absorb_activation(Graph& graph, const Uses& uses, Node& node) {
+void absorb_activation(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& node) {
   const auto* formula = node.as<Elementwise>();
   if (formula == nullptr || !formula->as_activation() || graph.shape(node.inputs[0]) != formula->shape) return;
   Node* producer = sole_producer(graph, uses, node.inputs[0]);
@@ -84,7 +84,7 @@ void absorb_activation(Graph& graph, const Uses& uses, Node& node) {
   absorb(*producer, std::move(fused), node);
 }
 
-void absorb_split(Graph& graph, const Uses& uses, Node& node) {
+void absorb_split(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& node) {
   const auto* split = node.as<Split>();
   if (split == nullptr || split->axis + 1 != std::ssize(graph.shape(node.inputs[0])) ||
       split->extents.size() > kMostSources || std::ranges::count(split->extents, 0) > 0) {
@@ -98,7 +98,7 @@ void absorb_split(Graph& graph, const Uses& uses, Node& node) {
   absorb(*producer, std::move(fused), node);
 }
 
-void absorb_moments(Graph& graph, const Uses& uses, Node& node) {
+void absorb_moments(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& node) {
   if (node.as<Moments>() == nullptr || uses.producer[node.inputs[0]] < 0) return;
   Node& producer = graph.nodes[uses.producer[node.inputs[0]]];
   if (producer.as<Convolution>() == nullptr || producer.outputs.size() != 1) return;
@@ -160,37 +160,37 @@ std::optional<Node> reading(Node node, ValueId value, const Substitute& with) {
 }
 
 // It pays only if the value need not exist at all, so either every reader takes the substitute or none does.
-void dissolve(Graph& graph, const Uses& uses, ValueId value, const Substitute& with) {
+void dissolve(Graph& graph, const Uses& uses, const Backend& backend, ValueId value, const Substitute& with) {
   if (uses.escapes[value]) return;
   std::vector<Node> rewritten;
   for (int consumer : uses.consumers[value]) {
     std::optional<Node> node = reading(graph.nodes[consumer], value, with);
-    if (!node) return;
+    if (!node || !backend.overhead_bytes(*node->op, graph.signature(*node))) return;
     rewritten.push_back(std::move(*node));
   }
   for (size_t i = 0; i < rewritten.size(); ++i) graph.nodes[uses.consumers[value][i]] = std::move(rewritten[i]);
 }
 
-void dissolve_concat(Graph& graph, const Uses& uses, Node& node) {
+void dissolve_concat(Graph& graph, const Uses& uses, const Backend& backend, Node& node) {
   if (node.as<Concat>() == nullptr || node.as<Concat>()->axis + 1 != std::ssize(graph.shape(node.outputs[0])) ||
       std::ranges::any_of(node.inputs, [&](ValueId input) { return graph.bytes(input) == 0; })) {
     return;
   }
-  dissolve(graph, uses, node.outputs[0], {Sources(node.inputs.size()), node.inputs});
+  dissolve(graph, uses, backend, node.outputs[0], {Sources(node.inputs.size()), node.inputs});
 }
 
-void dissolve_normalize(Graph& graph, const Uses& uses, Node& node) {
+void dissolve_normalize(Graph& graph, const Uses& uses, const Backend& backend, Node& node) {
   if (node.as<Normalize>() == nullptr) return;
-  dissolve(graph, uses, node.outputs[0], {{{true, node.as<Normalize>()->activation}}, node.inputs});
+  dissolve(graph, uses, backend, node.outputs[0], {{{true, node.as<Normalize>()->activation}}, node.inputs});
 }
 
 // A rule changes a node and its neighbours. Within one sweep it may meet nodes that it has already emptied or
 // rewritten; these no longer match its pattern.
-void sweep(Graph& graph, void (*rule)(Graph&, const Uses&, Node&)) {
+void sweep(Graph& graph, const Backend& backend, void (*rule)(Graph&, const Uses&, const Backend&, Node&)) {
   Uses uses(graph);
   for (Node& node : graph.nodes) {
     const std::vector<ValueId> outputs = node.outputs;
-    rule(graph, uses, node);
+    rule(graph, uses, backend, node);
     if (node.outputs != outputs) uses = Uses(graph);
   }
   remove_dead_nodes(graph);
@@ -198,19 +198,19 @@ void sweep(Graph& graph, void (*rule)(Graph&, const Uses&, Node&)) {
 
 }  // namespace
 
-Graph fuse(Graph graph) {
+Graph fuse(Graph graph, const Backend& backend) {
   remove_dead_nodes(graph);
   absorb_activations(graph);
   remove_dead_nodes(graph);
   for (auto* rule : {join_normalize_gradients, absorb_addend, absorb_activation, absorb_split, dissolve_concat,
                      dissolve_normalize}) {
-    sweep(graph, rule);
+    sweep(graph, backend, rule);
   }
   return fuse_formulas(std::move(graph));
 }
 
-Graph fuse_statistics(Graph graph) {
-  sweep(graph, absorb_moments);
+Graph fuse_sums(Graph graph, const Backend& backend) {
+  sweep(graph, backend, absorb_moments);
   return graph;
 }
 

@@ -4,83 +4,62 @@
 #include <map>
 #include <utility>
 
-#include "ops/dropout.h"
+#include "compiler/split/axes.h"
 #include "ops/elementwise.h"
-#include "ops/max_pool.h"
-#include "ops/movement.h"
-#include "ops/normalize.h"
-#include "ops/resample.h"
-#include "ops/update.h"
 
 namespace ortrain {
 namespace {
 
-bool is_convolution(const Node& node) { return node.as<Convolution>() || node.as<ConvolutionWeightGradient>(); }
-
-// Such an op cannot convert, so its operands are all narrow or none is.
-bool only_moves(const Node& node) {
-  return node.op->is_view() || node.as<Transpose>() || node.as<Concat>() || node.as<Split>();
-}
-
-// Whether the node's outputs are activations if its inputs are.
-bool passes_activations(const Node& node) {
-  return only_moves(node) || node.as<Convolution>() || node.as<Elementwise>() || node.as<Normalize>() ||
-         node.as<NormalizeGradient>() || node.as<MaxPool>() || node.as<MaxPoolGradient>() || node.as<Dropout>() ||
-         node.as<Resample>();
-}
-
-// Whether an input is a weight, a bias, a scale or a shift, or is broadcast like one.
-bool is_parameter(const Graph& graph, const Node& node, int input) {
-  if (const auto* op = node.as<Convolution>()) {
-    return !is_activation(op->sources, input) && !(op->addend && input == op->addend_input());
-  }
-  if (const auto* op = node.as<ConvolutionWeightGradient>()) {
-    const int first = op->first_strided_input();
-    return input < first ? !is_activation(op->dense, input) : !is_activation(op->strided, input - first);
-  }
-  if (const auto* op = node.as<MaxPoolGradient>()) return input > 1 && input < op->addend_input();
-  if (const auto* op = node.as<Elementwise>()) return graph.shape(node.inputs[input]) != op->shape;
-  if (node.as<MaxPool>() || node.as<Normalize>()) return input > 0;
-  return node.as<ChannelAffine>() && input > 1;
-}
-
-// The values from which activations lead to a convolution in the same pass. That leaves out the logits and the loss.
-std::vector<bool> leading_to_convolutions(const Graph& graph) {
+// The values from which activations lead to a product in the same pass. That leaves out the logits and the loss.
+std::vector<bool> leading_to_products(const Graph& graph) {
   const Uses uses(graph);
   std::vector<bool> leads(graph.values.size());
+  std::vector<bool> needs_f32 = uses.escapes;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const Narrowing narrowing = node->op->narrowing();
     const bool passes_on =
-        passes_activations(*node) && std::ranges::any_of(node->outputs, [&](ValueId v) { return leads[v]; });
-    if (!is_convolution(*node) && !passes_on) continue;
+        narrowing == Narrowing::multiplies ||
+        (narrowing != Narrowing::never && std::ranges::any_of(node->outputs, [&](ValueId v) { return leads[v]; }));
+    const Signature signature = graph.signature(*node);
     for (int input = 0; input < std::ssize(node->inputs); ++input) {
-      const int producer = uses.producer[node->inputs[input]];
-      if (producer >= 0 && graph.nodes[producer].phase == node->phase && !is_parameter(graph, *node, input)) {
-        leads[node->inputs[input]] = true;
-      }
+      const ValueId value = node->inputs[input];
+      const InputRole role = node->op->role(signature, input);
+      const bool is_of_this_pass = uses.producer[value] >= 0 && graph.nodes[uses.producer[value]].phase == node->phase;
+      if (passes_on && is_of_this_pass && role == InputRole::activation) leads[value] = true;
+      if (role == InputRole::weight || role == InputRole::parameter) needs_f32[value] = true;
     }
   }
-  for (const Node& node : graph.nodes) {
-    for (int input = 0; input < std::ssize(node.inputs); ++input) {
-      const ValueId value = node.inputs[input];
-      const bool needs_f32 = is_parameter(graph, node, input) && !node.as<Elementwise>();
-      if (needs_f32 || node.as<Update>() || uses.escapes[value]) leads[value] = false;
-    }
-  }
+  for (size_t value = 0; value < leads.size(); ++value) leads[value] = leads[value] && !needs_f32[value];
   return leads;
 }
 
+bool may_be_summed_across_devices(const NodeSpace& space, int output) {
+  for (int direction = 0; direction < kDirectionCount; ++direction) {
+    if (space.reduces(output, direction)) return true;
+  }
+  return false;
+}
+
 std::vector<bool> choose_narrow_values(const Graph& graph) {
-  const std::vector<bool> leads = leading_to_convolutions(graph);
+  const std::vector<bool> leads = leading_to_products(graph);
+  const GraphAxes axes = trace_axes(graph);
   std::vector<bool> narrow(graph.values.size());
   const auto is_narrow = [&](ValueId value) -> bool { return narrow[value]; };
-  for (const Node& node : graph.nodes) {
-    if (!node.as<Convolution>() && !(passes_activations(node) && std::ranges::any_of(node.inputs, is_narrow))) continue;
-    for (const ValueId output : node.outputs) narrow[output] = leads[output] && graph.dtype(output) == DType::f32;
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    const Node& node = graph.nodes[index];
+    const Narrowing narrowing = node.op->narrowing();
+    if (narrowing == Narrowing::never) continue;
+    if (narrowing != Narrowing::multiplies && std::ranges::none_of(node.inputs, is_narrow)) continue;
+    for (int output = 0; output < std::ssize(node.outputs); ++output) {
+      const ValueId value = node.outputs[output];
+      narrow[value] =
+          leads[value] && graph.dtype(value) == DType::f32 && !may_be_summed_across_devices(axes.nodes[index], output);
+    }
   }
   for (bool changed = true; changed;) {
     changed = false;
     for (const Node& node : graph.nodes) {
-      if (!only_moves(node)) continue;
+      if (node.op->narrowing() != Narrowing::moves) continue;
       std::vector<ValueId> operands = node.inputs;
       operands.insert(operands.end(), node.outputs.begin(), node.outputs.end());
       if (std::ranges::all_of(operands, is_narrow) || std::ranges::none_of(operands, is_narrow)) continue;
@@ -113,8 +92,10 @@ Graph narrow_activations(Graph graph, Precision precision) {
   std::map<ValueId, ValueId> casts;
   for (Node& node : std::exchange(graph.nodes, {})) {
     restate_types(graph, node);
-    if (const auto* convolution = node.as<Convolution>()) {
-      ValueId& weight = node.inputs[convolution->weight_input()];
+    const Signature signature = graph.signature(node);
+    for (int input = 0; input < std::ssize(node.inputs); ++input) {
+      if (node.op->role(signature, input) != InputRole::weight) continue;
+      ValueId& weight = node.inputs[input];
       graph.layer = node.layer;
       graph.phase = node.phase;
       if (!casts.contains(weight)) casts[weight] = cast(graph, weight, dtype);

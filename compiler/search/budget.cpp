@@ -90,15 +90,16 @@ double Budgets::fullness(const Program& program) const {
   return most;
 }
 
-Graph finish_graph(Graph graph, const Owners& owners, Precision precision) {
-  return merge_updates(narrow_activations(fuse_statistics(std::move(graph)), precision), owners);
+Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend) {
+  graph = fuse_sums(std::move(graph), backend);
+  return merge_updates(narrow_activations(std::move(graph), backend.options().precision), owners);
 }
 
 Compiler::Compiler(const Graph& fused, Backend& backend, Grid grid, Owners owners)
     : fused_(fused), backend_(backend), grid_(std::move(grid)), owners_(std::move(owners)) {}
 
 Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed) const {
-  Placed placed{finish_graph(recompute_values(fused_, recomputed), owners_, backend_.options().precision)};
+  Placed placed{finish_graph(recompute_values(fused_, recomputed), owners_, backend_)};
   placed.axes = trace_axes(placed.graph);
   placed.placement = partition(placed.graph, placed.axes, grid_, owners_);
   const std::vector<std::string> gathering = gathering_layers(placed.graph, placed.axes, grid_);

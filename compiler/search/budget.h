@@ -46,8 +46,8 @@ class Compiler {
 };
 
 // The passes that do not depend on devices or budgets, and those between recomputation and partitioning.
-Graph fuse_for_planning(const Graph& graph);
-Graph finish_graph(Graph graph, const Owners& owners, Precision precision);
+Graph fuse_for_planning(const Graph& graph, const Backend& backend);
+Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend);
 
 // What kernels' workspaces should stay below when a program is to take about `peak` bytes.
 int64_t frugal_workspace(double peak);

@@ -30,7 +30,7 @@ class Planner {
  public:
   Planner(const Graph& graph, Backend& backend, const PlanOptions& options)
       : graph_(graph),
-        fused_(fuse_for_planning(graph)),
+        fused_(fuse_for_planning(graph, backend)),
         backend_(backend),
         options_(options),
         budgets_(budgets_for(backend, options)) {}
@@ -146,9 +146,24 @@ void count_traffic(const Program& program, const Instruction& instruction, std::
   }
 }
 
+void count_moved_bytes(const Program& program, const Instruction& instruction, std::vector<DevicePlan>& devices) {
+  if (const auto* launch = instruction.as<Launch>()) {
+    devices[instruction.device].moved_bytes += launch->bytes_moved + launch->kernel->extra_bytes();
+    return;
+  }
+  for_each_span(instruction, [&](const Span& span, Access access) {
+    const Buffer& buffer = program.buffers[span.buffer];
+    // An all-reduce reads and writes its tensors, and so does its ring with about twice as much that passes through.
+    if (buffer.tier == Tier::device)
+      devices[buffer.device].moved_bytes += span.bytes * (access == Access::update ? 6 : 1);
+  });
+}
+
 }  // namespace
 
-Graph fuse_for_planning(const Graph& graph) { return fuse_formulas(recompute_cheap_values(fuse(graph))); }
+Graph fuse_for_planning(const Graph& graph, const Backend& backend) {
+  return fuse_formulas(recompute_cheap_values(fuse(graph, backend)));
+}
 
 Budgets budgets_for(const Backend& backend, const PlanOptions& options) {
   const std::vector<DeviceInfo>& devices = backend.devices();
@@ -178,6 +193,7 @@ Plan seal(Attempt attempt, const Budgets& budgets) {
   for (const Instruction& instruction : program.instructions) {
     if (const auto* launch = instruction.as<Launch>()) plan.devices[instruction.device].flops += launch->flops;
     count_traffic(program, instruction, plan.devices);
+    count_moved_bytes(program, instruction, plan.devices);
   }
   plan.program = std::make_shared<const Program>(std::move(program));
   return plan;
@@ -192,7 +208,7 @@ bool fits_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions&
 }
 
 double predicted_seconds_alone(const Graph& graph, Backend& backend) {
-  const Graph fused = fuse_for_planning(graph);
+  const Graph fused = fuse_for_planning(graph, backend);
   Program program = Compiler(fused, backend, {.devices = {0}, .shares = {1}}, {}).unconstrained().program;
   schedule(program);
   return predicted_seconds(program);

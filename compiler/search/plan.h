@@ -21,6 +21,7 @@ struct DevicePlan {
   int64_t sent_bytes = 0;  // To other devices, in one run.
   int64_t host_calls = 0;  // Launches, replays, copies, collectives and event calls, in one run.
   double flops = 0;
+  int64_t moved_bytes = 0;  // Read and written in its own memory in one run, staging included.
 };
 
 struct Plan {

@@ -62,8 +62,8 @@ TEST(Answer, TilesHaveNoSeamsAndKeepWholeImageStatistics) {
     const Step step =
         unet_step({.height = 136, .width = 200, .levels = 1, .train = false, .batch_statistics = batch_statistics});
     const auto backend = cpu_devices(batch_statistics ? 1 : 3);
-    const std::optional<Plan> plan =
-        Tiling::plan(fuse_for_planning(step.graph), *backend, budgets_for(*backend, {.memory = {1500 * kKiB}}));
+    const std::optional<Plan> plan = Tiling::plan(fuse_for_planning(step.graph, *backend), *backend,
+                                                  budgets_for(*backend, {.memory = {1500 * kKiB}}));
     ASSERT_TRUE(plan && plan->fits);
     EXPECT_EQ(plan->notes[0].find("7 passes") != std::string::npos, batch_statistics) << plan->notes[0];
     expect_same_outcome(outcome(step, *backend, *plan), outcome(step, 1, {}));

@@ -30,6 +30,9 @@ class DisguisedBackend final : public Backend {
   bool reads_bands(const Op& op, int input) const override {
     return disguise_.shares_host_memory && real_->reads_bands(op, input);
   }
+  std::optional<int64_t> overhead_bytes(const Op& op, const Signature& signature) const override {
+    return real_->overhead_bytes(op, signature);
+  }
   std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
     return std::make_shared<SlowKernel>(real_->make_kernel(device, request));
   }
