@@ -72,6 +72,7 @@ Json device_plan_json(const DevicePlan& device) {
           {"flops", device.flops},
           {"budget_bytes", device.budget_bytes},
           {"host_bytes", device.host_bytes},
+          {"host_calls", device.host_calls},
           {"disk_bytes", device.disk_bytes},
           {"sent_bytes", device.sent_bytes},
           {"moved_bytes", device.moved_bytes}};

@@ -114,7 +114,9 @@ void Arenas::load(std::shared_ptr<const Program> program) {
     auto entry = waiting_.extract(slot.name);
     set_variable(slot.name, entry ? std::move(entry.mapped()) : Tensor(slot.type.shape, slot.type.dtype));
   }
-  for (const ConstantSlot& constant : program_->constants) upload(constant.buffer, *constant.tensor);
+  for (const ConstantSlot& constant : program_->constants) {
+    upload({constant.buffer, 0, constant.tensor->bytes()}, constant.tensor->data());
+  }
   // The allocator would otherwise keep the pages that the variables have just left.
   if (waiting_.size() < were_waiting) malloc_trim(0);
 }
@@ -134,36 +136,34 @@ Stream& Arenas::staging_stream(int device) {
   return *devices_[device].stream;
 }
 
-void Arenas::upload(int buffer, const Tensor& tensor) {
-  const int device = program_->buffers[buffer].device;
+void Arenas::upload(const Span& span, const void* bytes) {
+  const int device = program_->buffers[span.buffer].device;
   if (!is_own(device)) return;
-  std::byte* target = address({buffer, 0, tensor.bytes()});
   if (backend_.devices()[device].shares_host_memory) {
-    std::memcpy(target, tensor.data(), tensor.bytes());
+    std::memcpy(address(span), bytes, span.bytes);
     return;
   }
   Stream& stream = staging_stream(device);
-  for (int64_t done = 0; done < tensor.bytes(); done += kStagingBytes) {
-    const int64_t bytes = std::min(kStagingBytes, tensor.bytes() - done);
-    std::memcpy(staging_.get(), tensor.data() + done, bytes);
-    stream.copy(target + done, local_number(device), staging_.get(), kHost, bytes);
+  for (int64_t done = 0; done < span.bytes; done += kStagingBytes) {
+    const int64_t count = std::min(kStagingBytes, span.bytes - done);
+    std::memcpy(staging_.get(), static_cast<const std::byte*>(bytes) + done, count);
+    stream.copy(address(span) + done, local_number(device), staging_.get(), kHost, count);
     stream.synchronize();
   }
 }
 
-void Arenas::download(int buffer, Tensor& tensor) {
-  const int device = program_->buffers[buffer].device;
-  const std::byte* source = address({buffer, 0, tensor.bytes()});
+void Arenas::download(const Span& span, void* bytes) {
+  const int device = program_->buffers[span.buffer].device;
   if (backend_.devices()[device].shares_host_memory) {
-    std::memcpy(tensor.data(), source, tensor.bytes());
+    std::memcpy(bytes, address(span), span.bytes);
     return;
   }
   Stream& stream = staging_stream(device);
-  for (int64_t done = 0; done < tensor.bytes(); done += kStagingBytes) {
-    const int64_t bytes = std::min(kStagingBytes, tensor.bytes() - done);
-    stream.copy(staging_.get(), kHost, source + done, local_number(device), bytes);
+  for (int64_t done = 0; done < span.bytes; done += kStagingBytes) {
+    const int64_t count = std::min(kStagingBytes, span.bytes - done);
+    stream.copy(staging_.get(), kHost, address(span) + done, local_number(device), count);
     stream.synchronize();
-    std::memcpy(tensor.data() + done, staging_.get(), bytes);
+    std::memcpy(static_cast<std::byte*>(bytes) + done, staging_.get(), count);
   }
 }
 
@@ -186,7 +186,7 @@ Tensor Arenas::variable(const std::string& name) {
   Tensor tensor(slot.type.shape, slot.type.dtype);
   const auto device_of = [&](int buffer) { return program_->buffers[buffer].device; };
   const auto own = std::ranges::find_if(slot.buffers, [&](int buffer) { return is_own(device_of(buffer)); });
-  if (own != slot.buffers.end()) download(*own, tensor);
+  if (own != slot.buffers.end()) download({*own, 0, tensor.bytes()}, tensor.data());
   if (slot.buffers.size() < devices_.size()) {
     backend_.broadcast(tensor.data(), tensor.bytes(), backend_.devices()[device_of(slot.buffers[0])].rank);
   }
@@ -203,7 +203,7 @@ void Arenas::set_variable(const std::string& name, Tensor value) {
     fail("the variable '{}' is {}, and cannot be given a tensor of {}", name, to_string(found->second->type.shape),
          to_string(value.shape()));
   }
-  for (int buffer : found->second->buffers) upload(buffer, value);
+  for (int buffer : found->second->buffers) upload({buffer, 0, value.bytes()}, value.data());
 }
 
 }  // namespace ortrain

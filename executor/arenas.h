@@ -25,6 +25,10 @@ class Arenas {
   std::byte* address(const Span& span) const;
   const SpillFile& disk(int device) const { return *devices_[device].disk; }
 
+  // Between any host memory and a device's own. They block.
+  void upload(const Span& span, const void* bytes);
+  void download(const Span& span, void* bytes);
+
   std::vector<std::string> variable_names() const;
   Tensor variable(const std::string& name);
   void set_variable(const std::string& name, Tensor value);
@@ -48,8 +52,6 @@ class Arenas {
   // Gives a CPU device's pages back to the system, so that copying variables out does not raise the process's peak.
   void release_pages(int device, Range bytes);
   Stream& staging_stream(int device);
-  void upload(int buffer, const Tensor& tensor);
-  void download(int buffer, Tensor& tensor);
 
   Backend& backend_;
   std::filesystem::path spill_directory_;

@@ -1,183 +1,223 @@
 #include "executor/issuer.h"
 
 #include <algorithm>
-
-#include "runtime/error.h"
+#include <cmath>
+#include <utility>
 
 namespace ortrain {
+namespace {
 
-Issuer::Issuer(Backend& backend, const Arenas& arenas)
-    : backend_(backend), arenas_(arenas), streams_(backend.devices().size() * kLaneCount) {}
-
-Issuer::~Issuer() {
-  // Work that is still queued uses the events and the arenas. Its errors have been reported, or no longer matter.
-  for (const std::unique_ptr<Stream>& stream : streams_) {
-    try {
-      if (stream) stream->synchronize();
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    }
-  }
-}
-
-void Issuer::reset() {
-  fresh_ = true;
-  events_.clear();
-  const Program* program = arenas_.program();
-  if (program == nullptr) return;
-  events_.resize(program->instructions.size());
-  for (const Instruction& instruction : program->instructions) {
-    if (!arenas_.is_own(instruction.device)) continue;
-    if (std::unique_ptr<Stream>& stream = streams_[instruction.stream()]; !stream) {
-      stream = instruction.lane == Lane::collective ? backend_.make_urgent_stream(instruction.device)
-                                                    : backend_.make_stream(instruction.device);
-    }
-    for (const auto* waits : {&instruction.waits, &instruction.waits_for_previous_run}) {
-      for (int other : *waits) {
-        if (!events_[other]) events_[other] = backend_.make_event(program->instructions[other].device, false);
-      }
-    }
-  }
-}
-
-Stream& Issuer::stream(const Instruction& instruction) { return *streams_[instruction.stream()]; }
-
-void Issuer::enqueue_copy(Stream& stream, const Copy& copy) {
-  const Buffer& source = arenas_.program()->buffers[copy.source.buffer];
-  const Buffer& target = arenas_.program()->buffers[copy.target.buffer];
-  const int64_t bytes = copy.source.bytes;
-  if (source.tier == Tier::disk) {
-    stream.call([&file = arenas_.disk(source.device), offset = source.offset + copy.source.offset,
-                 data = arenas_.address(copy.target), bytes] { file.read(offset, data, bytes); });
-  } else if (target.tier == Tier::disk) {
-    stream.call([&file = arenas_.disk(target.device), offset = target.offset + copy.target.offset,
-                 data = arenas_.address(copy.source), bytes] { file.write(offset, data, bytes); });
-  } else {
-    const auto place = [&](const Buffer& buffer) {
-      return buffer.tier == Tier::device ? arenas_.local_number(buffer.device) : kHost;
-    };
-    stream.copy(arenas_.address(copy.target), place(target), arenas_.address(copy.source), place(source), bytes);
-  }
-}
-
-void Issuer::enqueue(const Instruction& instruction, const Feed& feed) {
-  if (const auto* launch = instruction.as<Launch>()) {
-    KernelArguments arguments{
-        .workspace = arenas_.address(launch->workspace), .kept = arenas_.address(launch->kept), .fresh = fresh_};
-    for (const Span& span : launch->inputs) arguments.inputs.push_back(arenas_.address(span));
-    for (const Span& span : launch->outputs) arguments.outputs.push_back(arenas_.address(span));
-    launch->kernel->launch(stream(instruction), arguments, instruction.layer);
-  } else if (const auto* copy = instruction.as<Copy>()) {
-    enqueue_copy(stream(instruction), *copy);
-  } else if (const auto* input = instruction.as<ReadInput>()) {
-    stream(instruction).call([&feed, input, data = arenas_.address(input->target)] {
-      feed.read(input->name, input->region, data);
-    });
-  } else if (const auto* output = instruction.as<WriteOutput>(); feed.write) {
-    stream(instruction).call([&feed, output, data = arenas_.address(output->source)] {
-      feed.write(output->name, output->region, data);
-    });
-  }
-}
-
-void Issuer::enqueue_collective(int first) {
-  const Program& program = *arenas_.program();
-  std::vector<CollectiveMember> members;
-  std::vector<Transfer> transfers;
-  for (int index = first; index < first + program.issued_together(first); ++index) {
-    const Instruction& instruction = program.instructions[index];
-    members.push_back({instruction.device});
-    if (!arenas_.is_own(instruction.device)) continue;
-    members.back().stream = &stream(instruction);
-    if (const auto* all_reduce = instruction.as<AllReduce>()) {
-      for (const Span& span : all_reduce->spans) members.back().tensors.push_back(arenas_.address(span));
-      continue;
-    }
-    const Exchange& exchange = *instruction.as<Exchange>();
-    for (const bool sends : {false, true}) {
-      for (const auto& [peer, span] : sends ? exchange.sends : exchange.receives) {
-        transfers.push_back({instruction.device, peer, sends, &stream(instruction), arenas_.address(span), span.bytes});
-      }
-    }
-  }
-  if (const auto* all_reduce = program.instructions[first].as<AllReduce>()) {
-    backend_.all_reduce(all_reduce->tensors, members);
-  } else {
-    backend_.exchange(transfers);
-  }
-}
-
-// With `marks`, records a timed event before and after each instruction.
-void Issuer::issue_group(int first, const Feed& feed, Events* marks) {
-  const Program& program = *arenas_.program();
+std::vector<int> own_devices(const Backend& backend) {
   std::vector<int> own;
-  for (int index = first; index < first + program.issued_together(first); ++index) {
-    if (arenas_.is_own(program.instructions[index].device)) own.push_back(index);
+  for (int device = 0; device < std::ssize(backend.devices()); ++device) {
+    if (backend.devices()[device].rank == backend.rank()) own.push_back(device);
   }
-  const auto mark = [&](int index, int side) {
-    if (marks == nullptr) return;
-    std::unique_ptr<Event>& event = (*marks)[2 * index + side] =
-        backend_.make_event(program.instructions[index].device, true);
-    stream(program.instructions[index]).record(*event);
+  return own;
+}
+
+}  // namespace
+
+Issuer::Issuer(Backend& backend, Arenas& arenas)
+    : backend_(backend),
+      arenas_(arenas),
+      own_devices_(own_devices(backend)),
+      lanes_(backend, arenas),
+      feeder_(backend, arenas, lanes_),
+      issued_(backend.devices().size()),
+      threads_(static_cast<int>(own_devices_.size())) {}
+
+void Issuer::follow_new_program() {
+  is_fresh_ = true;
+  is_captured_ = !backend_.devices()[own_devices_[0]].replays;
+  itinerary_ = make_itinerary(*arenas_.program());
+  recordings_ = Recordings(itinerary_.dispatches.size());
+  lanes_.open(itinerary_);
+  feeder_.reset(itinerary_.inputs);
+  const auto event_if = [&](bool wanted, int device) {
+    return wanted && arenas_.is_own(device) ? backend_.make_event(device, false) : nullptr;
   };
-  for (int index : own) {
-    const Instruction& instruction = program.instructions[index];
-    // An event of the run before that this run has recorded again only makes the wait a little longer.
-    for (int other : instruction.waits_for_previous_run) stream(instruction).wait(*events_[other]);
-    for (int other : instruction.waits) stream(instruction).wait(*events_[other]);
+  for (Turn& turn : turns_) {
+    turn = {};
+    for (const Dispatch& each : itinerary_.dispatches) turn.done.push_back(event_if(each.is_awaited, each.device()));
+    for (int stream : itinerary_.ending_streams) turn.ends.push_back(event_if(true, stream / kLaneCount));
+  }
+}
+
+void Issuer::capture() {
+  is_captured_ = true;
+  for (int device : own_devices_) record_stretches(backend_, arenas_, lanes_, itinerary_, device, recordings_);
+}
+
+void Issuer::mark(int instruction, int side) {
+  if (marks_.empty()) return;
+  const Instruction& timed = arenas_.program()->instructions[instruction];
+  std::unique_ptr<Event>& event = marks_[2 * instruction + side] = backend_.make_event(timed.device, true);
+  lanes_.at(timed.stream()).record(*event);
+}
+
+void Issuer::enqueue_outputs(const Dispatch& dispatch, IssuedRun& run) {
+  // What was computed from unread input is not worth handing over.
+  if (!run.feed.write || feeder_.has_failed()) return;
+  lanes_.at(dispatch.stream).call([this, &dispatch, &run] {
+    for (int index : dispatch.instructions) {
+      if (run.has_write_failure.test()) return;
+      const WriteOutput& output = *arenas_.program()->instructions[index].as<WriteOutput>();
+      try {
+        run.feed.write(output.name, output.region, arenas_.address(output.source));
+      } catch (...) {
+        if (!run.has_write_failure.test_and_set()) run.write_failure = std::current_exception();
+      }
+    }
+  });
+}
+
+void Issuer::enqueue(int number, IssuedRun& run) {
+  if (recordings_[number] && !is_fresh_ && marks_.empty()) return recordings_[number]->replay();
+  const Dispatch& dispatch = itinerary_.dispatches[number];
+  for (int index : dispatch.instructions) {
+    const Instruction& instruction = arenas_.program()->instructions[index];
     mark(index, 0);
+    if (instruction.as<ReadInput>() != nullptr) {
+      feeder_.upload(index);
+    } else if (instruction.as<WriteOutput>() == nullptr) {
+      lanes_.enqueue(instruction, is_fresh_);
+    } else if (index == dispatch.instructions.back()) {
+      enqueue_outputs(dispatch, run);
+    }
+    mark(index, 1);
+  }
+}
+
+int Issuer::issued_together(int64_t dispatch) const {
+  return arenas_.program()->issued_together(itinerary_.dispatches[dispatch].instructions[0]);
+}
+
+// One dispatch, or those of a collective, as far as they are of the device.
+void Issuer::issue_group(int first, int device, IssuedRun& run) {
+  const std::vector<Dispatch>& dispatches = itinerary_.dispatches;
+  std::vector<int> own;
+  for (int number = first; number < first + issued_together(first); ++number) {
+    const int its = dispatches[number].device();
+    if (device == kAllDevices ? arenas_.is_own(its) : its == device) own.push_back(number);
   }
   if (own.empty()) return;
-  program.instructions[first].collective() != nullptr ? enqueue_collective(first)
-                                                      : enqueue(program.instructions[first], feed);
-  for (int index : own) {
-    mark(index, 1);
-    if (events_[index]) stream(program.instructions[index]).record(*events_[index]);
+  for (int number : own) {
+    Stream& stream = lanes_.at(dispatches[number].stream);
+    for (int other : dispatches[number].waits_for_previous_run) stream.wait(*turns_[1 - turn_].done[other]);
+    for (int other : dispatches[number].waits) {
+      const std::atomic<int>& issued = issued_[dispatches[other].device()];
+      for (int seen = issued; device != kAllDevices && seen <= other; seen = issued) issued.wait(seen);
+      stream.wait(*turns_[turn_].done[other]);
+    }
+  }
+  if (const int leader = dispatches[first].instructions[0]; arenas_.program()->instructions[leader].collective()) {
+    std::vector<int> members;
+    for (int number : own) members.push_back(dispatches[number].instructions[0]);
+    for (int member : members) mark(member, 0);
+    lanes_.enqueue_collective(leader, members);
+    for (int member : members) mark(member, 1);
+  } else {
+    enqueue(first, run);
+  }
+  for (int number : own) {
+    if (dispatches[number].is_awaited) lanes_.at(dispatches[number].stream).record(*turns_[turn_].done[number]);
   }
 }
 
-Issuer::Events Issuer::end_of_run() {
-  fresh_ = false;
-  Events ends;
-  for (int index = 0; index < std::ssize(streams_); ++index) {
-    if (!streams_[index]) continue;
-    ends.push_back(backend_.make_event(index / kLaneCount, false));
-    streams_[index]->record(*ends.back());
+void Issuer::issue_in_threads(Range dispatches, IssuedRun& run) {
+  for (int device : own_devices_) issued_[device] = static_cast<int>(dispatches.begin);
+  std::vector<std::future<void>> threads;
+  for (int device : own_devices_) {
+    threads.push_back(threads_.post([this, device, dispatches, &run] {
+      // A thread goes on after a failure, or the others' collectives would wait for it.
+      std::exception_ptr failure;
+      for (auto first = static_cast<int>(dispatches.begin); first < dispatches.end;) {
+        try {
+          issue_group(first, device, run);
+        } catch (...) {
+          if (!failure) failure = std::current_exception();
+        }
+        issued_[device] = first += issued_together(first);
+        issued_[device].notify_all();
+      }
+      if (failure) std::rethrow_exception(failure);
+    }));
   }
-  return ends;
+  for (const std::future<void>& thread : threads) thread.wait();
+  for (std::future<void>& thread : threads) thread.get();
 }
 
-Issuer::Events Issuer::issue(const Feed& feed) {
+void Issuer::issue_range(Range dispatches, IssuedRun& run) {
+  if (dispatches.empty()) return;
+  const bool is_warm = !is_fresh_ && marks_.empty() && backend_.devices()[own_devices_[0]].replays;
+  if (is_warm && own_devices_.size() > 1) return issue_in_threads(dispatches, run);
+  // Other processes count on this one's collectives until they hear of its failure.
+  const bool is_alone = own_devices_.size() == backend_.devices().size();
+  for (auto first = static_cast<int>(dispatches.begin); first < dispatches.end; first += issued_together(first)) {
+    if (is_alone && feeder_.has_failed()) return;
+    issue_group(first, kAllDevices, run);
+  }
+}
+
+std::exception_ptr Issuer::issue_whole(IssuedRun& run) {
+  feeder_.begin(run.feed);
+  if (itinerary_.commit == 0) feeder_.await_first_fills();
+  issue_range({0, itinerary_.commit}, run);
+  if (std::exception_ptr unread = feeder_.finish()) {
+    if (itinerary_.commit > 0) lanes_.settle();
+    return unread;
+  }
+  issue_range({itinerary_.commit, std::ssize(itinerary_.dispatches)}, run);
+  for (size_t i = 0; i < itinerary_.ending_streams.size(); ++i) {
+    Event* end = turns_[turn_].ends[i].get();
+    if (end == nullptr) continue;
+    lanes_.at(itinerary_.ending_streams[i]).record(*end);
+    run.ends.push_back(end);
+  }
+  is_fresh_ = false;
+  turn_ = 1 - turn_;
+  return nullptr;
+}
+
+std::exception_ptr Issuer::issue(IssuedRun& run) {
+  try {
+    return issue_whole(run);
+  } catch (...) {
+    feeder_.abandon();
+    marks_.clear();
+    throw;
+  }
+}
+
+std::exception_ptr Issuer::run_timed(IssuedRun& run, std::vector<Timing>& timings) {
   const Program& program = *arenas_.program();
-  for (int first = 0; first < std::ssize(program.instructions); first += program.issued_together(first)) {
-    issue_group(first, feed, nullptr);
-  }
-  return end_of_run();
-}
-
-std::vector<Timing> Issuer::run_timed(const Feed& feed) {
-  const Program& program = *arenas_.program();
-  // Times can only be compared within a device, so each has its own origin, which all its streams wait for.
+  // Times can only be compared within a device. They count from its first instruction, not from the wait for input.
   Events origins(program.devices.size());
-  for (int index = 0; index < std::ssize(streams_); ++index) {
-    std::unique_ptr<Event>& origin = origins[index / kLaneCount];
-    if (streams_[index] && origin) streams_[index]->wait(*origin);
-    if (!streams_[index] || origin) continue;
-    origin = backend_.make_event(index / kLaneCount, true);
-    streams_[index]->record(*origin);
+  for (int stream = 0; stream < program.stream_count(); ++stream) {
+    std::unique_ptr<Event>& origin = origins[stream / kLaneCount];
+    if (lanes_.has(stream) && origin) lanes_.at(stream).wait(*origin);
+    if (!lanes_.has(stream) || origin) continue;
+    origin = backend_.make_event(stream / kLaneCount, true);
+    lanes_.at(stream).record(*origin);
   }
-  Events marks(2 * program.instructions.size());
-  for (int first = 0; first < std::ssize(program.instructions); first += program.issued_together(first)) {
-    issue_group(first, feed, &marks);
-  }
-  for (const std::unique_ptr<Event>& end : end_of_run()) end->synchronize();
+  marks_.resize(2 * program.instructions.size());
+  const std::exception_ptr unread = issue(run);
+  const Events marks = std::exchange(marks_, {});
+  lanes_.settle();
+  if (unread) return unread;
 
-  std::vector<Timing> timings(program.instructions.size());
+  timings.assign(program.instructions.size(), {});
+  double start = HUGE_VAL;
   for (size_t index = 0; index < timings.size(); ++index) {
     if (!marks[2 * index]) continue;
     const Event& origin = *origins[program.instructions[index].device];
     timings[index] = {marks[2 * index]->seconds_since(origin), marks[2 * index + 1]->seconds_since(origin)};
+    start = std::min(start, timings[index].begin);
   }
-  return timings;
+  for (size_t index = 0; index < timings.size(); ++index) {
+    if (marks[2 * index]) timings[index] = {timings[index].begin - start, timings[index].end - start};
+  }
+  return nullptr;
 }
 
 }  // namespace ortrain

@@ -165,12 +165,8 @@ void ProgramBuilder::set_aside_if_tiny(const Fragment& fragment) {
 }
 
 void ProgramBuilder::read_input(const std::string& name, const Fragment& target) {
-  const std::optional<Fragment> staging = staging_for(target);
-  emit(device_of(target), Lane::load, ReadInput{name, target.region(), staging.value_or(target).span});
-  if (!staging) return;
-  copy(target, *staging);
-  set_aside_if_tiny(target);
-  set_aside_if_tiny(*staging);
+  emit(device_of(target), Lane::load, ReadInput{name, target.region(), target.span});
+  if (!device(device_of(target)).shares_host_memory) set_aside_if_tiny(target);
 }
 
 void ProgramBuilder::write_output(const std::string& name, const Fragment& source) {

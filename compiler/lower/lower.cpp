@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/lower/stage_lowering.h"
+#include "compiler/program/input_fills.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 
@@ -34,21 +35,6 @@ void add_variables(const LoweringContext& context, const Uses& uses) {
     }
     context.builder.program().variables.push_back(std::move(slot));
   }
-}
-
-// Contiguous slabs of at most about `most_elements`.
-std::vector<Region> slabs_of(const Region& region, int64_t most_elements) {
-  const auto longer = std::ranges::find_if(region, [](Range range) { return range.size() > 1; });
-  if (element_count(region) <= most_elements || longer == region.end()) return {region};
-  const auto axis = longer - region.begin();
-  const int64_t step = std::max<int64_t>(1, most_elements / (element_count(region) / longer->size()));
-  std::vector<Region> slabs;
-  for (int64_t begin = longer->begin; begin < longer->end; begin += step) {
-    Region slab = region;
-    slab[axis] = {begin, std::min(begin + step, longer->end)};
-    for (Region& smaller : slabs_of(slab, most_elements)) slabs.push_back(std::move(smaller));
-  }
-  return slabs;
 }
 
 // Hands what the devices have computed of an output to one process, each element once.

@@ -4,13 +4,19 @@
 #include <map>
 #include <numeric>
 
+#include "compiler/program/consolidate.h"
+#include "compiler/program/input_fills.h"
+
 namespace ortrain {
 namespace {
 
 class BufferSharing {
  public:
   explicit BufferSharing(Program& program)
-      : program_(program), accessed_(accessed_during(program)), merged_into_(program.buffers.size()) {
+      : program_(program),
+        commit_(commit_point(program, input_fills(program))),
+        accessed_(accessed_during(program)),
+        merged_into_(program.buffers.size()) {
     std::iota(merged_into_.begin(), merged_into_.end(), 0);
   }
 
@@ -60,7 +66,7 @@ class BufferSharing {
     }
     const int made_at = accessed_[result].first;
     const int last_read = last_read_of(variable);
-    if (last_read > made_at) return false;
+    if (last_read > made_at || made_at < commit_) return false;
     if (last_read == made_at) {
       const auto* launch = program_.instructions[made_at].as<Launch>();
       if (launch == nullptr) return false;
@@ -109,6 +115,7 @@ class BufferSharing {
   }
 
   Program& program_;
+  int commit_;
   std::vector<Lifetime> accessed_;
   std::vector<int> last_read_;
   std::vector<int> merged_into_;
@@ -161,7 +168,11 @@ class Arena {
 
 }  // namespace
 
-void share_buffers(Program& program) { BufferSharing(program).run(); }
+void share_buffers(Program& program) {
+  gather_inputs_and_outputs(program);
+  BufferSharing(program).run();
+  consolidate_all_reduces(program);
+}
 
 void assign_memory(Program& program) {
   const std::vector<Lifetime> alive = lifetimes(program);

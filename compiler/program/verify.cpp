@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/program/itinerary.h"
 #include "compiler/program/ordering.h"
 #include "runtime/error.h"
 
@@ -27,7 +28,7 @@ void verify_spans(const Program& program, int index) {
     bool reachable = is_local && buffer.tier == Tier::device;
     if (instruction.as<Copy>() != nullptr) {
       reachable = program.devices[buffer.device].rank == program.devices[instruction.device].rank;
-    } else if (instruction.as<ReadInput>() != nullptr || instruction.as<WriteOutput>() != nullptr) {
+    } else if (instruction.as<WriteOutput>() != nullptr) {
       reachable =
           is_local && buffer.tier == (program.devices[buffer.device].shares_host_memory ? Tier::device : Tier::host);
     }
@@ -94,7 +95,8 @@ bool meets_its_peers(const Program& program, int first, int member) {
   return std::ranges::all_of(own.sends, is_met) && std::ranges::all_of(own.receives, is_met);
 }
 
-// Members that stand together in the one issue order reach every device's collective stream in the same order.
+// Members that stand together in the one issue order reach every device in the same order. A CPU device keeps that
+// order only within one stream.
 void verify_collective(const Program& program, int first) {
   const Instruction& leader = program.instructions[first];
   const std::vector<int>& devices = *leader.collective();
@@ -102,7 +104,8 @@ void verify_collective(const Program& program, int first) {
     const Instruction* member =
         first + i < std::ssize(program.instructions) ? &program.instructions[first + i] : nullptr;
     if (member == nullptr || member->action.index() != leader.action.index() || *member->collective() != devices ||
-        member->device != devices[i] || member->lane != Lane::collective ||
+        member->device != devices[i] ||
+        (member->lane != Lane::collective && program.devices[devices[i]].shares_host_memory) ||
         std::ranges::any_of(member->waits, [&](int earlier) { return earlier >= first; })) {
       bug("verify: the collective at {} is not met by {} in the same order", named(program, first),
           program.devices[devices[i]].name);
@@ -192,6 +195,9 @@ void verify(const Program& program) {
   }
   verify_accesses(program);
   verify_colocation(program);
+  if (const int write = first_variable_write(program); write < commit_point(program, input_fills(program))) {
+    bug("verify: {} changes a variable before all input has been read", named(program, write));
+  }
 }
 
 }  // namespace ortrain

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "compiler/program/itinerary.h"
+
 namespace ortrain {
 namespace {
 
@@ -11,6 +13,10 @@ namespace {
 constexpr double kDiskBytesPerSecond = 1.5e9;
 constexpr double kNetworkBytesPerSecond = 45e9;
 constexpr double kNetworkLatencySeconds = 1e-5;
+// What the host's calls usually take.
+constexpr double kReplaySeconds = 10e-6;
+constexpr double kCollectiveCallSeconds = 10e-6;
+constexpr double kEventCallSeconds = 1.2e-6;
 
 struct Link {
   double bytes_per_second = 0;
@@ -52,6 +58,9 @@ double seconds_of(const Program& program, const Instruction& instruction) {
            moving(launch->kernel->extra_bytes());
   }
   if (const auto* copy = instruction.as<Copy>()) return copy_seconds(program, instruction, *copy);
+  if (const auto* input = instruction.as<ReadInput>()) {
+    return device.launch_seconds + static_cast<double>(input->target.bytes) / device.host_bytes_per_second;
+  }
   if (instruction.collective() == nullptr) return 0;
   Link link = slowest_link(program, *instruction.collective());
   const auto bytes = static_cast<double>(transferred_bytes(instruction));
@@ -62,18 +71,27 @@ double seconds_of(const Program& program, const Instruction& instruction) {
   return link.seconds(2 * bytes * (members - 1) / members);
 }
 
-// One thread issues the work of all of a process's devices, and they cannot run faster than it.
+// A device cannot run faster than the thread that issues its work, which CPU devices of one process share.
 double issuing_seconds(const Program& program) {
-  std::map<std::pair<int, int>, double> by_process;
+  const std::vector<HostCalls> calls = count_host_calls(program, make_itinerary(program));
+  std::map<std::tuple<int, int, size_t>, double> by_thread;
   double longest = 0;
-  for (const Instruction& instruction : program.instructions) {
-    const DeviceInfo& device = program.devices[instruction.device];
-    const auto* launch = instruction.as<Launch>();
-    double& seconds = by_process[{device.machine, device.rank}];
-    seconds += device.launch_seconds * static_cast<double>(launch != nullptr ? launch->kernel->launches() : 1);
+  for (size_t index = 0; index < calls.size(); ++index) {
+    const DeviceInfo& device = program.devices[index];
+    const auto [launches, replays, collectives, events] = calls[index];
+    double& seconds = by_thread[{device.machine, device.rank, device.replays ? index : 0}];
+    seconds += device.launch_seconds * static_cast<double>(launches) + kReplaySeconds * static_cast<double>(replays) +
+               kCollectiveCallSeconds * static_cast<double>(collectives) +
+               kEventCallSeconds * static_cast<double>(events);
     longest = std::max(longest, seconds);
   }
   return longest;
+}
+
+// A device's collectives take turns, whichever streams they are on.
+int queue_of(const Instruction& instruction) {
+  if (instruction.collective() == nullptr) return instruction.stream();
+  return instruction.device * kLaneCount + static_cast<int>(Lane::collective);
 }
 
 // Plays a run behind the one whose timings are given, if any.
@@ -85,14 +103,15 @@ std::vector<Timing> play(const Program& program, const std::vector<Timing>& prev
     double ready = 0;
     for (int index = first; index < last; ++index) {
       const Instruction& instruction = program.instructions[index];
-      ready = std::max(ready, stream_free[instruction.stream()]);
+      ready = std::max({ready, stream_free[instruction.stream()], stream_free[queue_of(instruction)]});
       for (int earlier : instruction.waits) ready = std::max(ready, timings[earlier].end);
       for (int earlier : instruction.waits_for_previous_run)
         ready = std::max(ready, previous.empty() ? 0 : previous[earlier].end);
     }
     for (int index = first; index < last; ++index) {
       timings[index] = {ready, ready + seconds_of(program, program.instructions[index])};
-      stream_free[program.instructions[index].stream()] = timings[index].end;
+      const Instruction& instruction = program.instructions[index];
+      stream_free[instruction.stream()] = stream_free[queue_of(instruction)] = timings[index].end;
     }
   }
   return timings;

@@ -10,7 +10,7 @@ namespace ortrain {
 // plus its bytes over the link's bandwidth. Streams run side by side except where events join them.
 std::vector<Timing> simulate(const Program& program);
 
-// The time from one run's start to the next's. Reading the inputs is left out, as it overlaps the run before.
+// The time from one run's start to the next's. Making the inputs is left out, as it overlaps the run before.
 double predicted_seconds(const Program& program);
 
 }  // namespace ortrain

@@ -7,6 +7,7 @@
 
 #include "compiler/graph/fuse.h"
 #include "compiler/graph/recompute.h"
+#include "compiler/program/itinerary.h"
 #include "compiler/program/schedule.h"
 #include "compiler/program/verify.h"
 #include "compiler/search/budget.h"
@@ -159,6 +160,15 @@ void count_moved_bytes(const Program& program, const Instruction& instruction, s
   });
 }
 
+void count_host_work(const Program& program, std::vector<DevicePlan>& devices) {
+  const Itinerary itinerary = make_itinerary(program);
+  const std::vector<HostCalls> calls = count_host_calls(program, itinerary);
+  for (size_t device = 0; device < devices.size(); ++device) {
+    devices[device].host_calls = calls[device].total();
+    devices[device].host_bytes += kInputSlots * itinerary.inputs[device].slot_bytes;
+  }
+}
+
 }  // namespace
 
 Graph fuse_for_planning(const Graph& graph, const Backend& backend) {
@@ -195,6 +205,7 @@ Plan seal(Attempt attempt, const Budgets& budgets) {
     count_traffic(program, instruction, plan.devices);
     count_moved_bytes(program, instruction, plan.devices);
   }
+  count_host_work(program, plan.devices);
   plan.program = std::make_shared<const Program>(std::move(program));
   return plan;
 }

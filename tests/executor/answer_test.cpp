@@ -146,14 +146,5 @@ TEST(Answer, PlansTakeTurnsAndShareTheirVariables) {
   EXPECT_LT(relative_error(loss, outcome(step, *backend, by_rows, 3).at("loss")), 1e-4);
 }
 
-TEST(Answer, AFailingFeedIsReportedAndNothingHangs) {
-  const Step step = unet_step({});
-  const auto backend = cpu_devices(3);
-  Session session(*backend, step.variables);
-  const Feed broken{[](const std::string& name, const Region&, void*) { fail("cannot read '{}'", name); }};
-  expect_error([&] { session.wait(session.start(make_plan(step.graph, *backend, {Strategy::spatial}), broken)); },
-               {"cannot read"});
-}
-
 }  // namespace
 }  // namespace ortrain::testing

@@ -1,0 +1,204 @@
+#include "executor/feeder.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+
+#include "runtime/error.h"
+#include "runtime/host.h"
+#include "runtime/units.h"
+
+namespace ortrain {
+namespace {
+
+constexpr int64_t kLeastTaskBytes = 16 * kKiB;
+constexpr int64_t kLeastBandBytes = 256 * kKiB;
+constexpr auto kLookInterval = std::chrono::microseconds(500);
+
+struct ReadTask {
+  const InputPart* part;
+  Region region;
+  int64_t band;  // Its place in its sample.
+};
+
+// A task for each sample, or for each band where there are too few samples to keep the threads evenly busy. The first
+// bands come first, so that threads do not queue up behind the decoding of one file.
+std::vector<ReadTask> tasks_of(const std::vector<InputPart>& fill, int64_t threads) {
+  const int64_t fill_bytes = fill.back().slot_offset + fill.back().target.bytes;
+  const int64_t band_bytes = std::max(kLeastBandBytes, fill_bytes / (2 * threads));
+  std::vector<ReadTask> tasks;
+  for (const InputPart& part : fill) {
+    const int64_t elements = element_count(part.region);
+    const int64_t element_bytes = part.target.bytes / elements;
+    const int64_t sample = part.region.empty() ? 1 : elements / part.region[0].size();
+    for (const Region& samples : slabs_of(part.region, std::max(sample, kLeastTaskBytes / element_bytes))) {
+      int64_t band = 0;
+      for (const Region& region : slabs_of(samples, band_bytes / element_bytes))
+        tasks.push_back({&part, region, band++});
+    }
+  }
+  std::ranges::stable_sort(tasks, {}, &ReadTask::band);
+  return tasks;
+}
+
+std::string message_of(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+Feeder::Feeder(Backend& backend, const Arenas& arenas, const Lanes& lanes)
+    : backend_(backend),
+      arenas_(arenas),
+      lanes_(lanes),
+      readers_(backend.options().threads > 0 ? backend.options().threads : inspect_host().cores) {}
+
+void Feeder::reset(const std::vector<InputFills>& inputs) {
+  for (int device = 0; device < std::ssize(inputs); ++device) {
+    if (!arenas_.is_own(device)) continue;
+    Ring& ring = rings_[device];
+    ring.device = device;
+    ring.input = &inputs[device];
+    if (!ring.caught_up) ring.caught_up = backend_.make_event(device, false);
+    for (Slot& slot : ring.slots) {
+      if (slot.bytes >= ring.input->slot_bytes) continue;
+      slot = {};
+      slot.memory = backend_.allocate_host(ring.input->slot_bytes);
+      slot.bytes = ring.input->slot_bytes;
+    }
+  }
+}
+
+void Feeder::begin(const Feed& feed) {
+  feed_ = &feed;
+  has_failed_ = false;
+  failure_ = nullptr;
+  idle_time_ = {};
+  idle_devices_ = 0;
+  for (auto& [device, ring] : rings_) {
+    ring.fills_before += ring.started;
+    ring.started = ring.awaited = ring.fill = 0;
+    ring.part = 0;
+    if (ring.fill_count() > 0) start_fill(ring);
+  }
+}
+
+void Feeder::start_fill(Ring& ring) {
+  const std::vector<InputPart>& fill = ring.input->fills[ring.started];
+  Slot& slot = ring.slot_of(ring.started++);
+  if (has_failed_) return;
+  for (const auto& [stream, copied] : slot.copied) {
+    if (!copied->is_reached()) copied->synchronize();
+  }
+  for (ReadTask& task : tasks_of(fill, ceil_div(readers_.size(), std::ssize(rings_)))) {
+    slot.tasks.push_back(readers_.post([this, task = std::move(task), memory = slot.memory.get()] {
+      if (has_failed_) return;
+      const InputPart& part = *task.part;
+      const int64_t offset = offset_of(task.region, part.region) * (part.target.bytes / element_count(part.region));
+      try {
+        feed_->read(arenas_.program()->instructions[part.instruction].as<ReadInput>()->name, task.region,
+                    memory + part.slot_offset + offset);
+      } catch (...) {
+        has_failed_ = true;
+        throw;
+      }
+    }));
+  }
+}
+
+void Feeder::count_idle_devices(int change) {
+  const std::lock_guard lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  if (idle_devices_ > 0) idle_time_ += now - idle_since_;
+  idle_since_ = now;
+  idle_devices_ += change;
+}
+
+void Feeder::collect(Slot& slot) {
+  for (std::future<void>& task : slot.tasks) {
+    try {
+      task.get();
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      if (!failure_) failure_ = std::current_exception();
+    }
+  }
+  slot.tasks.clear();
+}
+
+void Feeder::await_fill(Ring& ring) {
+  // The pool goes straight on to the next fill.
+  if (ring.started < ring.fill_count()) start_fill(ring);
+  Slot& slot = ring.slot_of(ring.awaited++);
+  lanes_.compute(ring.device).record(*ring.caught_up);
+  bool is_idle = false;
+  for (const std::future<void>& task : slot.tasks) {
+    while (!is_idle) {
+      is_idle = ring.caught_up->is_reached();
+      if (!is_idle && task.wait_for(kLookInterval) == std::future_status::ready) break;
+    }
+  }
+  if (is_idle) count_idle_devices(1);
+  collect(slot);
+  if (is_idle) count_idle_devices(-1);
+}
+
+void Feeder::await_first_fills() {
+  for (auto& [device, ring] : rings_) {
+    if (ring.fill_count() > 0) await_fill(ring);
+  }
+}
+
+void Feeder::upload(int instruction) {
+  const std::vector<Instruction>& instructions = arenas_.program()->instructions;
+  Ring& ring = rings_.at(instructions[instruction].device);
+  while (ring.fill < ring.fill_count() && ring.input->fills[ring.fill][ring.part].instruction == instruction) {
+    if (ring.awaited == ring.fill) await_fill(ring);
+    const std::vector<InputPart>& fill = ring.input->fills[ring.fill];
+    const InputPart& part = fill[ring.part];
+    Slot& slot = ring.slot_of(ring.fill);
+    lanes_.at(instructions[instruction].stream())
+        .copy(arenas_.address(part.target), arenas_.local_number(ring.device), slot.memory.get() + part.slot_offset,
+              kHost, part.target.bytes);
+    if (++ring.part < fill.size()) continue;
+    std::set<int> streams;
+    for (const InputPart& each : fill) streams.insert(instructions[each.instruction].stream());
+    for (int stream : streams) {
+      std::unique_ptr<Event>& copied = slot.copied[stream];
+      if (!copied) copied = backend_.make_event(ring.device, false);
+      lanes_.at(stream).record(*copied);
+    }
+    ++ring.fill;
+    ring.part = 0;
+  }
+}
+
+void Feeder::abandon() {
+  has_failed_ = true;
+  for (auto& [device, ring] : rings_) {
+    for (Slot& slot : ring.slots) collect(slot);
+  }
+}
+
+std::exception_ptr Feeder::finish() {
+  if (has_failed_) abandon();
+  // A rank's report is its idle time, and after a space its failure.
+  const std::vector<std::string> reports = backend_.all_gather(
+      text("{}{}", std::chrono::duration<double>(idle_time_).count(), failure_ ? " " + message_of(failure_) : ""));
+  double longest = 0;
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    const std::string& report = reports[rank];
+    longest = std::max(longest, std::strtod(report.c_str(), nullptr));
+    if (const size_t space = report.find(' '); space != std::string::npos && !failure_) {
+      failure_ = std::make_exception_ptr(Error(text("rank {}: {}", rank, report.substr(space + 1))));
+    }
+  }
+  seconds_waited_ += longest;
+  return failure_;
+}
+
+}  // namespace ortrain
