@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 
 #include "runtime/error.h"
 #include "runtime/random.h"
@@ -49,6 +50,7 @@ class Rehearsal {
 
   // Digests of the last result of every stretch, and of all that outlives the run.
   std::vector<size_t> play(bool replays) {
+    stream_.synchronize();
     std::map<int, std::string> before;
     for (const auto& [dispatch, recording] : steps_) {
       for (int index : dispatch->instructions) {
@@ -57,6 +59,7 @@ class Rehearsal {
         }
       }
     }
+    scrub();
     std::vector<size_t> digests;
     for (const auto& [dispatch, recording] : steps_) {
       enqueue(*dispatch, replays ? recording : nullptr);
@@ -90,6 +93,24 @@ class Rehearsal {
     std::string bytes(span.bytes, '\0');
     arenas_.download(span, bytes.data());
     return bytes;
+  }
+
+  // Or work that a replay leaves out would find its results there from the launches before.
+  void scrub() {
+    const int device = steps_[0].first->device();
+    Span rest;
+    for (int index = 0; index < std::ssize(program_.buffers); ++index) {
+      const Buffer& buffer = program_.buffers[index];
+      if (buffer.device != device || buffer.tier != Tier::device || buffer.persistent || buffer.offset < 0) continue;
+      const int64_t to_the_end = program_.arena(device, Tier::device) - buffer.offset;
+      if (to_the_end > rest.bytes) rest = {index, 0, to_the_end};
+    }
+    if (rest.bytes == 0) return;
+    arenas_.upload({rest.buffer, 0, kBufferAlignment}, harmless_bytes(kBufferAlignment).data());
+    std::byte* start = arenas_.address(rest);
+    const int local = arenas_.local_number(device);
+    for (int64_t done = kBufferAlignment; done < rest.bytes; done *= 2)
+      stream_.copy(start + done, local, start, local, std::min(done, rest.bytes - done));
   }
 
   void enqueue(const Dispatch& dispatch, Recording* recording) {
@@ -129,6 +150,11 @@ bool replays_are_true(Rehearsal& rehearsal, const DeviceInfo& device) {
 
 }  // namespace
 
+bool makes_trials() {
+  const char* setting = std::getenv("ORTRAIN_GPU_TRIALS");
+  return setting == nullptr || std::string_view(setting) != "0";
+}
+
 void record_stretches(const Backend& backend, Arenas& arenas, const Lanes& lanes, const Itinerary& itinerary,
                       int device, Recordings& recordings) {
   const std::vector<Dispatch>& dispatches = itinerary.dispatches;
@@ -150,6 +176,7 @@ void record_stretches(const Backend& backend, Arenas& arenas, const Lanes& lanes
     });
     if (!recordings[number]) return give_up("the step cannot be captured as graphs");
   }
+  if (!makes_trials()) return;
   Rehearsal rehearsal(arenas, lanes, itinerary, device, recordings);
   if (!replays_are_true(rehearsal, backend.devices()[device])) give_up("graphs give other results than launches");
 }

@@ -7,6 +7,9 @@ namespace ortrain {
 
 using Recordings = std::vector<std::unique_ptr<Recording>>;  // By dispatch; null where it is issued call by call.
 
+// False if ORTRAIN_GPU_TRIALS is 0.
+bool makes_trials();
+
 // The program must have run, and no run may be in flight. The first time that such a device meets these stretches, they
 // are run both ways on the same memory, and the verdict is cached. If they differ, nothing is recorded, with a warning.
 void record_stretches(const Backend& backend, Arenas& arenas, const Lanes& lanes, const Itinerary& itinerary,

@@ -1,14 +1,14 @@
 #include "jobs/devices.h"
 
 #include <dlfcn.h>
-#include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "backends/cluster/backend.h"
 #include "backends/cpu/backend.h"
 #include "runtime/error.h"
+#include "runtime/host.h"
 
 namespace ortrain {
 namespace {
@@ -89,19 +89,20 @@ std::unique_ptr<Backend> open_own_devices(const std::vector<std::string>& names,
   return plugin.open(names, settings);
 }
 
-// A launcher either gives each rank its own GPUs, or shows all of a machine's to all of its ranks.
-std::vector<std::string> own_share(const std::vector<std::string>& visible, const Neighbours& neighbours) {
-  const int64_t each = std::ssize(visible) / neighbours.count;
-  if (each == 0) return visible;
-  return {visible.begin() + neighbours.position * each, visible.begin() + (neighbours.position + 1) * each};
+// A launcher either gives each rank its own cores, or lets all of a machine's ranks use all of them.
+int own_cores(const Neighbours& neighbours) {
+  return std::clamp(static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)) / neighbours.count, 1, inspect_host().cores);
 }
 
-// Likewise with cores.
-int own_cores(const Neighbours& neighbours) {
-  cpu_set_t allowed;
-  const int share = static_cast<int>(std::thread::hardware_concurrency()) / neighbours.count;
-  return std::max(1,
-                  sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? std::min(CPU_COUNT(&allowed), share) : share);
+void warn_of_few_cores(Network& network, bool has_gpus, int cores, Observer& observer) {
+  constexpr int kWanted = 4;  // For issuing, for NCCL and for the feed.
+  const std::vector<std::string> counts = network.all_gather(has_gpus && cores < kWanted ? text("{}", cores) : "");
+  const auto few = std::ranges::find_if(counts, [](const std::string& count) { return !count.empty(); });
+  if (few == counts.end() || network.rank() > 0) return;
+  observer.warn(
+      text("rank {} has {} of the {} or more cores that it needs to keep its GPUs busy. Give mpirun --bind-to none, or "
+           "srun --cpus-per-task.",
+           few - counts.begin(), *few, kWanted));
 }
 
 }  // namespace
@@ -120,7 +121,11 @@ std::unique_ptr<Backend> open_backend(const ExecutionOptions& options, Observer&
 
   std::unique_ptr<Network> network = open_network(find_plugin(kNetworkPluginFile, "support for MPI", "Open MPI is"));
   const Neighbours neighbours = find_neighbours(*network);
-  if (options.devices.empty()) names = own_share(names, neighbours);
+  const bool has_gpus = !is_cpu(names.front());
+  const std::vector<std::string> share =
+      own_gpus(*network, has_gpus && options.devices.empty() ? gpu_inventory().devices : std::vector<DeviceInfo>());
+  if (!share.empty()) names = share;
+  warn_of_few_cores(*network, has_gpus, own_cores(neighbours), observer);
   const int threads = options.threads > 0 ? options.threads : own_cores(neighbours);
   return make_cluster_backend(open_own_devices(names, threads, options), std::move(network), neighbours);
 }

@@ -31,6 +31,17 @@ struct GpuTransfer {
   int peer = 0;  // By its number in the world.
 };
 
+// A GPU's kernels can be tried before they are trusted, if the GPU is there and its back end still open.
+class GpuKernel : public Kernel {
+ public:
+  virtual const KernelRequest& request() const = 0;
+  // Whether a library does its arithmetic, which rounds long sums as it likes.
+  virtual bool calls_library() const = 0;
+  // Compares the library's engines in it with their definition. False if one has failed: it is then barred, and the
+  // kernel must be made again.
+  virtual bool engines_pass() const = 0;
+};
+
 // Backend's own functions only ever see this process's devices, numbered from 0.
 class GpuBackend : public Backend {
  public:
@@ -64,7 +75,7 @@ inline constexpr const char* kGpuPluginFile = "libortrain_cuda.so";
 inline constexpr const char* kGpuDriverFile = "libcuda.so.1";
 inline constexpr const char* kGpuPluginSymbol = "ortrain_gpu_plugin";
 // Goes up whenever this header, backend.h or an op's layout changes.
-inline constexpr int kGpuPluginVersion = 2;
+inline constexpr int kGpuPluginVersion = 3;
 
 // Null if the plug-in was built for another version.
 extern "C" const GpuPlugin* ortrain_gpu_plugin(int version);

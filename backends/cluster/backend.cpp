@@ -1,6 +1,7 @@
 #include "backends/cluster/backend.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <sstream>
 
 #include "runtime/error.h"
@@ -13,7 +14,7 @@ std::string serialized(const std::vector<DeviceInfo>& devices, int processes_on_
   std::string lines;
   for (const DeviceInfo& device : devices) {
     const int64_t memory = device.memory_bytes / (device.shares_host_memory ? processes_on_machine : 1);
-    lines += text("{} {} {} {} {} {} {} {} {}\n", device.name, memory, device.flops_per_second,
+    lines += text("{} :{} {} {} {} {} {} {} {} {}\n", device.name, device.uuid, memory, device.flops_per_second,
                   device.memory_bytes_per_second, device.link_bytes_per_second, device.link_latency_seconds,
                   device.host_bytes_per_second, device.launch_seconds, device.model);
   }
@@ -23,12 +24,22 @@ std::string serialized(const std::vector<DeviceInfo>& devices, int processes_on_
 // `device` gives what all devices of one kind share.
 void append_parsed(const std::string& lines, DeviceInfo device, std::vector<DeviceInfo>& devices) {
   std::istringstream stream(lines);
-  while (stream >> device.name >> device.memory_bytes >> device.flops_per_second >> device.memory_bytes_per_second >>
-         device.link_bytes_per_second >> device.link_latency_seconds >> device.host_bytes_per_second >>
-         device.launch_seconds) {
+  while (stream >> device.name >> device.uuid >> device.memory_bytes >> device.flops_per_second >>
+         device.memory_bytes_per_second >> device.link_bytes_per_second >> device.link_latency_seconds >>
+         device.host_bytes_per_second >> device.launch_seconds) {
     std::getline(stream.ignore(), device.model);
+    device.uuid.erase(0, 1);  // The colon that keeps an empty one a word.
     device.name = text("{}@{}", device.name, device.rank);
     devices.push_back(device);
+  }
+}
+
+void require_distinct_gpus(const std::vector<DeviceInfo>& devices) {
+  for (const DeviceInfo& device : devices) {
+    const DeviceInfo& first = *std::ranges::find(devices, device.uuid, &DeviceInfo::uuid);
+    if (&first == &device || device.uuid.empty()) continue;
+    fail("{} and {} are the same GPU, which NCCL refuses. Leave out --devices, and the ranks share out the GPUs.",
+         first.name, device.name);
   }
 }
 
@@ -53,6 +64,8 @@ class ClusterBackend final : public Backend {
       is_even_ = is_even_ && infos_.size() == (rank + 1) * own_->devices().size();
     }
     if (!is_cpu) {
+      require_distinct_gpus(infos_);
+      agree_on_direct_links();
       gpus_ = &dynamic_cast<GpuBackend&>(*own_);
       gpus_->join({first_of_rank_[network_->rank()], static_cast<int>(infos_.size()),
                    [this](void* data, int64_t bytes) { broadcast(data, bytes, 0); }});
@@ -105,6 +118,12 @@ class ClusterBackend final : public Backend {
 
  private:
   int local(int device) const { return device - first_of_rank_[infos_[device].rank]; }
+
+  // NCCL would use the very links that a rank has found broken or been told to avoid, and both ends must choose alike.
+  void agree_on_direct_links() {
+    const bool are_sound = own_->can_all_reduce({0});
+    if (std::ranges::count(network_->all_gather(are_sound ? "sound" : ""), "") > 0) setenv("NCCL_P2P_DISABLE", "1", 1);
+  }
 
   void exchange_between_gpus(const std::vector<Transfer>& transfers) {
     std::vector<GpuTransfer> ends;

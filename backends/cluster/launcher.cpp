@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <iterator>
+#include <sstream>
 
 #include "runtime/error.h"
 
@@ -52,6 +54,39 @@ Neighbours find_neighbours(Network& network) {
     neighbours.machine_of_rank.push_back(static_cast<int>(std::ranges::find(hosts, name) - hosts.begin()));
   }
   return neighbours;
+}
+
+std::vector<int> share_of_gpus(const std::vector<std::vector<std::string>>& seen_by_rank, int rank) {
+  const std::vector<std::string>& seen = seen_by_rank[rank];
+  std::vector<int> sharers;
+  for (int other = 0; other < std::ssize(seen_by_rank); ++other) {
+    if (std::ranges::is_permutation(seen_by_rank[other], seen)) sharers.push_back(other);
+  }
+  if (sharers.size() > seen.size()) {
+    fail("{} ranks see the same {} GPUs, and each needs one of its own. Start at most {} ranks on this machine.",
+         sharers.size(), seen.size(), seen.size());
+  }
+  const auto border = [&](int64_t sharer) { return ceil_div(sharer * std::ssize(seen), std::ssize(sharers)); };
+  const int64_t position = std::ranges::find(sharers, rank) - sharers.begin();
+  std::vector<int> share;
+  for (int64_t i = border(position); i < border(position + 1); ++i) {
+    share.push_back(static_cast<int>(std::ranges::find(seen, seen_by_rank[sharers[0]][i]) - seen.begin()));
+  }
+  return share;
+}
+
+std::vector<std::string> own_gpus(Network& network, const std::vector<DeviceInfo>& visible) {
+  std::string uuids;
+  for (const DeviceInfo& gpu : visible) uuids += gpu.uuid + " ";
+  std::vector<std::vector<std::string>> seen_by_rank;
+  for (const std::string& line : network.all_gather(uuids)) {
+    std::istringstream words(line);
+    seen_by_rank.emplace_back(std::istream_iterator<std::string>(words), std::istream_iterator<std::string>());
+  }
+  std::vector<std::string> names;
+  if (visible.empty()) return names;
+  for (int position : share_of_gpus(seen_by_rank, network.rank())) names.push_back(visible[position].name);
+  return names;
 }
 
 }  // namespace ortrain

@@ -22,4 +22,10 @@ struct Neighbours {
 
 Neighbours find_neighbours(Network& network);
 
+// Given the UUIDs of the GPUs that each rank sees, the positions of those that a rank takes. Ranks that see the same
+// GPUs share them out as evenly as can be. Throws an Error if a rank would be left with none.
+std::vector<int> share_of_gpus(const std::vector<std::vector<std::string>>& seen_by_rank, int rank);
+// All processes call this together.
+std::vector<std::string> own_gpus(Network& network, const std::vector<DeviceInfo>& visible);
+
 }  // namespace ortrain

@@ -50,7 +50,7 @@ class CudaBackend final : public GpuBackend {
     if (!recipe) recipe = recipe_among<MatMul>(request, options_.precision);
     if (!recipe) recipe = recipe_among<Convolution, ConvolutionWeightGradient>(request, engines(device));
     if (!recipe) fail("there is no GPU kernel for {}. Use --devices cpu:0.", request.op->name());
-    return std::make_shared<CudaKernel>(std::move(*recipe));
+    return kernel_of(std::move(*recipe), device, request);
   }
 
   Memory allocate(int device, int64_t bytes) override { return allocate_on(devices_->gpus.at(device), bytes); }
@@ -72,16 +72,29 @@ class CudaBackend final : public GpuBackend {
   }
 
   void all_reduce(const std::vector<CollectiveTensor>& tensors, const std::vector<CollectiveMember>& members) override {
-    collectives().all_reduce(tensors, members);
+    collectives_.all_reduce(tensors, members);
   }
-  void join(const GpuWorld& world) override { collectives().join(world); }
+  void join(const GpuWorld& world) override { collectives_.join(world); }
   void all_reduce_world(const std::vector<CollectiveTensor>& tensors,
                         const std::vector<CollectiveMember>& members) override {
-    collectives().all_reduce_world(tensors, members);
+    collectives_.all_reduce_world(tensors, members);
   }
-  void transfer(const std::vector<GpuTransfer>& transfers) override { collectives().transfer(transfers); }
+  void transfer(const std::vector<GpuTransfer>& transfers) override { collectives_.transfer(transfers); }
 
  private:
+  std::shared_ptr<const Kernel> kernel_of(Recipe recipe, int device, const KernelRequest& request) {
+    const auto chooser = engines_.find(infos_[device].name);
+    std::vector<EngineChoice> kept =
+        chooser != engines_.end() ? chooser->second.take_kept() : std::vector<EngineChoice>();
+    // Plans for many described GPUs would fill the memory with requests that are never tried.
+    if (infos_[device].is_only_described)
+      return std::make_shared<CudaKernel>(std::move(recipe), KernelRequest{}, nullptr);
+    std::function<bool()> try_engines;
+    if (!kept.empty())
+      try_engines = [&engines = chooser->second, kept = std::move(kept)] { return engines.pass(kept); };
+    return std::make_shared<CudaKernel>(std::move(recipe), request, std::move(try_engines));
+  }
+
   // Other programs may hold some of the memory, and devices that share a GPU share the rest.
   int64_t free_share(size_t device) const {
     const Gpu& gpu = devices_->gpus[device];
@@ -92,19 +105,15 @@ class CudaBackend final : public GpuBackend {
   }
 
   EngineChooser& engines(int device) {
-    return engines_.try_emplace(infos_.at(device).name, devices_, device, options_).first->second;
-  }
-
-  Collectives& collectives() {
-    if (!collectives_) collectives_.emplace(devices_);
-    return *collectives_;
+    return engines_.try_emplace(infos_.at(device).name, devices_, device, options_, verdicts_).first->second;
   }
 
   BackendOptions options_;
   std::shared_ptr<Devices> devices_;
   bool peers_are_sound_ = true;
+  EngineVerdicts verdicts_;
   std::map<std::string, EngineChooser> engines_;  // By the GPU's name.
-  std::optional<Collectives> collectives_;
+  Collectives collectives_{devices_};
 };
 
 class CudaPlugin final : public GpuPlugin {

@@ -1,9 +1,9 @@
-// NCCL, driven by one thread for all the GPUs of a process.
+// NCCL. One thread makes the first call for all GPUs of a group, which connects them; later each may have its own.
 #pragma once
 
 #include <map>
 
-#include "backends/cuda/watchdog.h"
+#include "backends/cuda/stream.h"
 
 struct ncclComm;
 
@@ -11,7 +11,7 @@ namespace ortrain::cuda {
 
 class Collectives {
  public:
-  explicit Collectives(const std::shared_ptr<Devices>& devices) : devices_(devices), watchdog_(devices) {}
+  explicit Collectives(std::shared_ptr<Devices> devices) : devices_(std::move(devices)) {}
 
   // See Backend and GpuBackend.
   void all_reduce(const std::vector<CollectiveTensor>& tensors, const std::vector<CollectiveMember>& members);
@@ -26,14 +26,14 @@ class Collectives {
   const Communicators& world() const;
   void reduce_over(const Communicators& communicators, const std::vector<CollectiveTensor>& tensors,
                    const std::vector<CollectiveMember>& members);
-  void issue(const char* what, const Communicators& communicators, const std::vector<CudaStream*>& streams,
-             const std::function<void()>& calls);
+  void require_sound_sums(const Communicators& communicators, const GpuWorld& world);
+  void patrol(const std::stop_token& stop, const Communicators& communicators);
 
   std::shared_ptr<Devices> devices_;
+  std::list<Communicators> communicators_;
   std::map<std::vector<int>, Communicators> groups_;
   Communicators world_;
-  HostAlarm alarm_;
-  Watchdog watchdog_;  // Last, since it looks at the communicators.
+  std::vector<std::jthread> patrols_;  // Last, since they look at the communicators.
 };
 
 }  // namespace ortrain::cuda

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 namespace ortrain::cuda {
 namespace {
@@ -181,6 +182,24 @@ EngineCandidate examine(const Descriptor& configuration) {
           .compiled_at_run_time = std::ranges::count(behaviour, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) > 0};
 }
 
+std::map<cudnnBackendKnobType_t, int64_t> knobs_of(const Descriptor& configuration) {
+  std::vector<Descriptor> choices;
+  std::vector<void*> raw;
+  for (int i = 0; i < CUDNN_KNOB_TYPE_COUNTS; ++i) {
+    raw.push_back(choices.emplace_back(Builder(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR).unfinished()).get());
+  }
+  choices.resize(
+      std::min<size_t>(raw.size(), get(configuration, CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, CUDNN_TYPE_BACKEND_DESCRIPTOR,
+                                       raw.size(), static_cast<void*>(raw.data()))));
+  std::map<cudnnBackendKnobType_t, int64_t> knobs;
+  for (const Descriptor& choice : choices) {
+    cudnnBackendKnobType_t knob{};
+    get(choice, CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE, 1, &knob);
+    knobs[knob] = get_integer(choice, CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE);
+  }
+  return knobs;
+}
+
 }  // namespace
 
 std::shared_ptr<cudnnContext> make_cudnn_handle(const Gpu& gpu, cudaStream_t stream) {
@@ -260,8 +279,14 @@ std::optional<ConvolutionPlan> make_plan(const CudnnTarget& target, const Engine
   if (target.handle != nullptr) builder.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, target.handle);
   if (builder.try_finish() != CUDNN_STATUS_SUCCESS) return std::nullopt;
   const Descriptor plan = builder.unfinished();
-  return ConvolutionPlan{plan, candidate.engine, candidate.tensor_cores,
+  ConvolutionPlan result{plan, candidate.engine, candidate.tensor_cores,
                          get_integer(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)};
+  for (const auto& [knob, value] : knobs_of(candidate.configuration)) {
+    result.knobs += text(" {}={}", static_cast<int>(knob), value);
+    if (knob == CUDNN_KNOB_TYPE_SPLIT_K || knob == CUDNN_KNOB_TYPE_SPLIT_K_SLC || knob == CUDNN_KNOB_TYPE_SPLIT_P_SLC)
+      result.splits *= std::max<int64_t>(value, 1);
+  }
+  return result;
 }
 
 }  // namespace ortrain::cuda

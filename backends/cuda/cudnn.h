@@ -36,6 +36,11 @@ struct ConvolutionPlan {
   int64_t engine = 0;
   bool tensor_cores = false;
   int64_t workspace_bytes = 0;
+  std::string knobs;   // The engine's settings.
+  int64_t splits = 1;  // The parts in which it takes each sum, where a knob tells.
+
+  // Engine 0 takes any problem, and is many times slower than those made for it.
+  bool is_generic() const { return engine == 0; }
 
   void execute(CudaStream& stream, const void* dense, const void* weight, const void* strided, void* workspace) const;
 };

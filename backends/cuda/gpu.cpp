@@ -1,10 +1,14 @@
 #include "backends/cuda/gpu.h"
 
 #include <cublas_v2.h>
+#include <cuda.h>
 #include <cudnn_graph.h>
+#include <dlfcn.h>
 #include <nccl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "backends/cuda/status.h"
 #include "runtime/error.h"
@@ -14,8 +18,9 @@ namespace ortrain::cuda {
 namespace {
 
 constexpr int kOldestCapability = 75;
-constexpr size_t kOldestCudnn = 90800;  // The first that plans for a described device.
-constexpr int kOldestNccl = 21800;
+// The versions that have been tried. cuDNN 9.8 to 9.15 has 3-D kernels that are silently wrong.
+constexpr size_t kOldestCudnn = 91900;
+constexpr int kOldestNccl = 22800;
 
 std::string cuda_version(int number) { return text("{}.{}", number / 1000, number % 1000 / 10); }
 std::string library_version(size_t number) {
@@ -45,8 +50,10 @@ int driver_version() {
 
 void require_libraries() {
   if (cudnnGetVersion() < kOldestCudnn) {
-    fail("cuDNN {} is too old. Put cuDNN {} or later first in LD_LIBRARY_PATH.", library_version(cudnnGetVersion()),
-         library_version(kOldestCudnn));
+    fail(
+        "cuDNN {} is too old: earlier versions than {} can give wrong results. Put a later one first in "
+        "LD_LIBRARY_PATH.",
+        library_version(cudnnGetVersion()), library_version(kOldestCudnn));
   }
   if (nccl_version() < kOldestNccl) {
     fail("NCCL {} is too old. Put NCCL {} or later first in LD_LIBRARY_PATH.", library_version(nccl_version()),
@@ -84,6 +91,8 @@ Gpu query(int ordinal, int count) {
         cudaDeviceGetP2PAttribute(&peer_atomics, cudaDevP2PAttrNativeAtomicSupported, ordinal, (ordinal + 1) % count),
         "reading a GPU's links");
   }
+  std::string uuid;
+  for (const char byte : properties.uuid.bytes) uuid += text("{:02x}", static_cast<unsigned char>(byte));
   return {.name = text("cuda:{}", ordinal),
           .model = properties.name,
           .capability = properties.major * 10 + properties.minor,
@@ -96,7 +105,8 @@ Gpu query(int ordinal, int count) {
           .memory_clock_khz = attribute(cudaDevAttrMemoryClockRate),
           .memory_bus_bits = properties.memoryBusWidth,
           .has_nvlink = peer_atomics != 0,
-          .ordinal = ordinal};
+          .ordinal = ordinal,
+          .uuid = uuid};
 }
 
 // Throws an Error that says why, if there are none.
@@ -134,6 +144,44 @@ double nvlink_bytes_per_second(int capability) {
   return capability / 10 == 10 ? 900e9 : 50e9;
 }
 
+// cudaSetDevice() cannot undo itself: it would make a context on GPU 0 for a thread that had none.
+struct Contexts {
+  decltype(&cuCtxGetCurrent) get;
+  decltype(&cuCtxSetCurrent) set;
+};
+
+template <typename Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  require(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "looking into the driver");
+  if (function == nullptr) fail("the NVIDIA driver has no {}. Update it.", name);
+  return reinterpret_cast<Function>(function);
+}
+
+const Contexts& contexts() {
+  static const Contexts functions{driver_function<decltype(Contexts::get)>("cuCtxGetCurrent"),
+                                  driver_function<decltype(Contexts::set)>("cuCtxSetCurrent")};
+  return functions;
+}
+
+Alarm& alarm_of(const Gpu& gpu) {
+  if (gpu.is_described()) {
+    fail("'{}' is only a description, good for planning. To run, name a device from `ortrain devices`.", gpu.name);
+  }
+  return *gpu.alarm;
+}
+
+// The driver's own release, which cudaDriverGetVersion() does not tell, and the file that holds our kernels.
+std::string software() {
+  std::string driver;
+  std::getline(std::ifstream("/proc/driver/nvidia/version"), driver);
+  Dl_info plugin{};
+  struct stat file{};
+  if (dladdr(reinterpret_cast<const void*>(&ortrain_gpu_plugin), &plugin) != 0) stat(plugin.dli_fname, &file);
+  return text("driver {} {}; cuDNN {}; cuBLAS {}; ortrain {} {}", driver_version(), driver, cudnnGetVersion(),
+              cublas_version(), file.st_size, file.st_mtime);
+}
+
 }  // namespace
 
 std::vector<Precision> Gpu::precisions() const {
@@ -151,6 +199,9 @@ DeviceInfo Gpu::info(Precision precision) const {
       .model = model,
       .memory_bytes = memory_bytes,
       .is_only_described = is_described(),
+      .replays = true,
+      .uuid = uuid,
+      .fingerprint = is_described() ? "" : text("{}, {} multiprocessors; {}", model, multiprocessors, software()),
       .precisions = precisions(),
       .flops_per_second = kArithmeticShare * flops_per_clock(capability, precision) * multiprocessors * clock_khz * 1e3,
       .memory_bytes_per_second = kTransferShare * 2 * memory_clock_khz * 1e3 * memory_bus_bits / 8,
@@ -216,11 +267,11 @@ std::vector<Gpu> find_gpus(const std::vector<std::string>& names) {
   return gpus;
 }
 
-void make_current(const Gpu& gpu) {
-  if (gpu.is_described()) {
-    fail("'{}' is only a description, good for planning. To run, name a device from `ortrain devices`.", gpu.name);
-  }
+CurrentGpu::CurrentGpu(const Gpu& gpu, const char* what) : armed_(alarm_of(gpu), gpu.name, what) {
+  contexts().get(&before_);
   require(cudaSetDevice(gpu.ordinal), "choosing the GPU");
 }
+
+CurrentGpu::~CurrentGpu() { contexts().set(before_); }
 
 }  // namespace ortrain::cuda

@@ -1,7 +1,10 @@
 // What is known of a GPU, be it in this machine or only described.
 #pragma once
 
+#include "backends/cuda/alarm.h"
 #include "runtime/plugin.h"
+
+struct CUctx_st;
 
 namespace ortrain::cuda {
 
@@ -21,6 +24,8 @@ struct Gpu {
   int memory_bus_bits = 0;
   bool has_nvlink = false;
   int ordinal = kDescribed;  // CUDA's number for it.
+  std::string uuid;
+  std::shared_ptr<Alarm> alarm;  // Of the back end that has opened it.
 
   bool is_described() const { return ordinal == kDescribed; }
   std::vector<Precision> precisions() const;
@@ -32,7 +37,19 @@ GpuInventory take_inventory();
 // Throws an Error unless the names are all of GPUs that are there, or all of described ones.
 std::vector<Gpu> find_gpus(const std::vector<std::string>& names);
 
-// Makes the GPU the one that this thread's calls go to. Throws an Error if it is only described.
-void make_current(const Gpu& gpu);
+// While it lives, this thread's calls go to the GPU, under its alarm. Afterwards the thread has the CUDA context that
+// it had before, or none, since it may be the user's and go on to call PyTorch.
+class CurrentGpu {
+ public:
+  // Throws an Error if the GPU is only described, or has failed for good.
+  explicit CurrentGpu(const Gpu& gpu, const char* what = "a call to CUDA");
+  ~CurrentGpu();
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+
+ private:
+  Alarm::Armed armed_;
+  CUctx_st* before_ = nullptr;
+};
 
 }  // namespace ortrain::cuda

@@ -19,9 +19,11 @@ struct Recipe {
   int64_t extra_bytes = 0;
 };
 
-class CudaKernel final : public Kernel {
+class CudaKernel final : public GpuKernel {
  public:
-  explicit CudaKernel(Recipe recipe) : recipe_(std::move(recipe)) {}
+  // `try_engines` is null if the recipe has none of cuDNN's.
+  CudaKernel(Recipe recipe, KernelRequest request, std::function<bool()> try_engines)
+      : recipe_(std::move(recipe)), request_(std::move(request)), try_engines_(std::move(try_engines)) {}
 
   std::string name() const override { return recipe_.method; }
   int64_t workspace_bytes() const override { return recipe_.workspace_bytes; }
@@ -30,8 +32,14 @@ class CudaKernel final : public Kernel {
   int64_t extra_bytes() const override { return recipe_.extra_bytes; }
   void launch(Stream& stream, const KernelArguments& arguments, const std::string& layer) const override;
 
+  const KernelRequest& request() const override { return request_; }
+  bool calls_library() const override { return try_engines_ || request_.op->name() == "MatMul"; }
+  bool engines_pass() const override { return !try_engines_ || try_engines_(); }
+
  private:
   Recipe recipe_;
+  KernelRequest request_;
+  std::function<bool()> try_engines_;
 };
 
 // Lays areas out one after another, each aligned.

@@ -1,6 +1,7 @@
 #include "backends/cuda/peers.h"
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 
@@ -36,19 +37,21 @@ bool copy_arrives(const std::shared_ptr<Devices>& devices, int from, int to) {
   CudaStream sender(devices, from);
   CudaStream receiver(devices, to);
   sender.copy(source.get(), from, sent.get(), kHost, kBytes);
-  sender.copy(target.get(), to, source.get(), from, kBytes);
   sender.synchronize();
+  // The receiver pulls, as it does a halo.
+  receiver.copy(target.get(), to, source.get(), from, kBytes);
   receiver.copy(received.get(), kHost, target.get(), to, kBytes);
   receiver.synchronize();
   return std::memcmp(sent.get(), received.get(), kBytes) == 0;
 }
 
-bool connect_pair(const std::shared_ptr<Devices>& devices, int a, int b) {
+bool connect_pair(const std::shared_ptr<Devices>& devices, int a, int b, bool direct) {
   const Gpu& first = devices->gpus[a];
   const Gpu& second = devices->gpus[b];
   const auto copies_arrive = [&] { return copy_arrives(devices, a, b) && copy_arrives(devices, b, a); };
-  const bool forth = enable_access(first, second);
-  const bool back = enable_access(second, first);
+  const CurrentGpu current(first, "the test of copies between GPUs");
+  const bool forth = direct && enable_access(first, second);
+  const bool back = direct && enable_access(second, first);
   if (copies_arrive()) return true;
   if (forth) disable_access(first, second);
   if (back) disable_access(second, first);
@@ -73,10 +76,12 @@ bool connect_peers(const std::shared_ptr<Devices>& devices) {
   for (int device = 0; device < std::ssize(devices->gpus); ++device) {
     device_of.emplace(devices->gpus[device].ordinal, device);
   }
-  bool sound = true;
+  const char* setting = std::getenv("ORTRAIN_GPU_PEERS");
+  const bool direct = setting == nullptr || std::string_view(setting) != "0";
+  bool sound = direct;
   for (const auto& [ordinal, device] : device_of) {
     for (const auto& [other_ordinal, other] : device_of) {
-      if (ordinal < other_ordinal && !connect_pair(devices, device, other)) sound = false;
+      if (ordinal < other_ordinal && !connect_pair(devices, device, other, direct)) sound = false;
     }
   }
   return sound;

@@ -7,6 +7,34 @@
 #include "runtime/units.h"
 
 namespace ortrain::cuda {
+namespace {
+
+class CudaGraph final : public Recording {
+ public:
+  CudaGraph(CudaStream& stream, cudaGraph_t graph) : stream_(stream) {
+    cudaGraphExec_t executable = nullptr;
+    require(cudaGraphInstantiate(&executable, graph, 0), "preparing a graph");
+    executable_ = owned_on(stream.gpu(), executable, cudaGraphExecDestroy);
+    // Otherwise the first launch would allocate, which can deadlock with another thread's collective.
+    require(cudaGraphUpload(executable, stream.handle()), "preparing a graph");
+  }
+
+  void replay() override {
+    on_gpu(stream_.gpu(), [&] { require(cudaGraphLaunch(executable_.get(), stream_.handle()), "launching a graph"); });
+  }
+
+ private:
+  CudaStream& stream_;
+  std::shared_ptr<CUgraphExec_st> executable_;
+};
+
+}  // namespace
+
+Devices::Devices(std::vector<Gpu> chosen) : gpus(std::move(chosen)) {
+  if (gpus.front().is_described()) return;
+  const auto alarm = std::make_shared<Alarm>();
+  for (Gpu& gpu : gpus) gpu.alarm = alarm;
+}
 
 Memory allocate_on(const Gpu& gpu, int64_t bytes) {
   return on_gpu(gpu, [&] {
@@ -48,7 +76,9 @@ CudaEvent::CudaEvent(std::shared_ptr<Devices> devices, int device, bool timed)
     : devices_(std::move(devices)), gpu_(devices_->gpus.at(device)) {
   event_ = on_gpu(gpu_, [&] {
     cudaEvent_t event = nullptr;
-    require(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming), "making an event");
+    // A thread that waits sleeps, and leaves its core to the feed and to NCCL.
+    const unsigned flags = timed ? cudaEventDefault : cudaEventDisableTiming | cudaEventBlockingSync;
+    require(cudaEventCreateWithFlags(&event, flags), "making an event");
     return owned_on(gpu_, event, cudaEventDestroy);
   });
 }
@@ -130,15 +160,17 @@ void CudaStream::copy(void* target, int target_device, const void* source, int s
 
 void CudaStream::call(std::function<void()> function) {
   struct Call {
-    Failure& failure;
+    Devices& devices;
     std::function<void()> function;
   };
   const auto run = [](void* data) {
     const std::unique_ptr<Call> call(static_cast<Call*>(data));
-    call->failure.run(call->function);
+    const Gpu& gpu = call->devices.gpus.front();
+    const Alarm::Armed busy(*gpu.alarm, gpu.name, nullptr);
+    call->devices.failure.run(call->function);
   };
   on_gpu(gpu_, [&] {
-    auto* call = new Call{devices_->failure, std::move(function)};
+    auto* call = new Call{*devices_, std::move(function)};
     const cudaError_t status = cudaLaunchHostFunc(handle(), run, call);
     if (status != cudaSuccess) delete call;
     require(status, "queueing host code");
@@ -148,6 +180,28 @@ void CudaStream::call(std::function<void()> function) {
 void CudaStream::synchronize() {
   on_gpu(gpu_, [&] { require(cudaStreamSynchronize(handle()), "running a step"); });
   devices_->failure.rethrow();
+}
+
+std::unique_ptr<Recording> CudaStream::capture(const std::function<void()>& enqueue) {
+  const CurrentGpu current(gpu_);
+  try {
+    // In this mode, other threads may go on calling CUDA.
+    require(cudaStreamBeginCapture(handle(), cudaStreamCaptureModeThreadLocal), "capturing a graph");
+    std::exception_ptr failure;
+    try {
+      enqueue();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    cudaGraph_t captured = nullptr;
+    require(cudaStreamEndCapture(handle(), &captured), "capturing a graph");
+    const std::shared_ptr<CUgraph_st> graph = owned_on(gpu_, captured, cudaGraphDestroy);
+    if (failure) std::rethrow_exception(failure);
+    return std::make_unique<CudaGraph>(*this, captured);
+  } catch (const Error&) {
+    // None of the work has run. A GPU that has failed for good will say so at the next call.
+    return nullptr;
+  }
 }
 
 }  // namespace ortrain::cuda

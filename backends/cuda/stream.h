@@ -17,7 +17,7 @@ namespace ortrain::cuda {
 template <typename Action>
 auto on_gpu(const Gpu& gpu, Action action, std::string_view layer = {}) {
   try {
-    make_current(gpu);
+    const CurrentGpu current(gpu);
     return action();
   } catch (const Error& error) {
     if (gpu.is_described()) throw;
@@ -43,7 +43,7 @@ class Failure {
 
 // What a back end's streams and events share, and keep alive.
 struct Devices {
-  explicit Devices(std::vector<Gpu> gpus) : gpus(std::move(gpus)) {}
+  explicit Devices(std::vector<Gpu> chosen);
 
   std::vector<Gpu> gpus;
   Failure failure;
@@ -80,6 +80,7 @@ class CudaStream final : public Stream {
   void copy(void* target, int target_device, const void* source, int source_device, int64_t bytes) override;
   void call(std::function<void()> function) override;
   void synchronize() override;
+  std::unique_ptr<Recording> capture(const std::function<void()>& enqueue) override;
 
  private:
   std::shared_ptr<Devices> devices_;
@@ -93,9 +94,12 @@ class CudaStream final : public Stream {
 // Owns a handle of the current GPU. A failure to release it has no one to tell, and is reported by any later call.
 template <typename T, typename Release>
 std::shared_ptr<T> owned_on(const Gpu& gpu, T* handle, Release release) {
-  return {handle, [ordinal = gpu.ordinal, release](T* held) {
-            cudaSetDevice(ordinal);
-            release(held);
+  return {handle, [gpu, release](T* held) {
+            try {
+              const CurrentGpu current(gpu, "releasing what it holds");
+              release(held);
+            } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+            }
           }};
 }
 

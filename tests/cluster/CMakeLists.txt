@@ -1,3 +1,5 @@
+ortrain_tests(launcher ortrain_cluster)
+
 find_program(ORTRAIN_MPIRUN mpirun)
 find_package(Python COMPONENTS Interpreter)
 if(TARGET ortrain_mpi AND ORTRAIN_MPIRUN AND Python_FOUND AND NOT ORTRAIN_SANITIZE)

@@ -15,6 +15,8 @@ MPIRUN = [os.environ["MPIRUN"], "--oversubscribe", "--allow-run-as-root"]
 OVER_TCP = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
 # Shared memory unless a test asks otherwise, whatever networks the machine has.
 os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="sm,self")
+# They would run every kernel again on every rank, and leave their verdicts in the user's cache.
+os.environ.update(ORTRAIN_GPU_TRIALS="0")
 
 
 def run(*command):
@@ -97,6 +99,8 @@ class Ranks(unittest.TestCase):
                 options = ["--strategy", strategy, "--devices", devices, "--precision", "fp32"]
                 got = self.loss(*MPIRUN, "-n", ranks, command, *self.train(f"gpu-{strategy}", 3, *options)[1:])
                 self.assertAlmostEqual(got, expected, delta=2e-4)
+        twice = self.train("twice", 1, "--devices", "cuda:0,cuda:0")[1:]
+        self.assertIn("are the same GPU", run(*MPIRUN, "-n", 2, command, *twice).stderr)
 
     def test_ranks_that_disagree_say_how(self):
         first, second = (self.train("odd", 2, "--momentum", momentum) for momentum in (0.5, 0.9))

@@ -17,9 +17,17 @@ target_compile_options(ortrain_any_gpu_tests PRIVATE -O0)
 
 ortrain_tests(cuda ortrain_any_gpu_tests ortrain_cuda_stand_in)
 
-add_executable(gpu_tests)
-target_link_libraries(gpu_tests PRIVATE ortrain_any_gpu_tests ortrain_cuda GTest::gtest_main)
+add_executable(gpu_tests gpu_main.cpp)
+target_link_libraries(gpu_tests PRIVATE ortrain_any_gpu_tests ortrain_cuda GTest::gtest)
 add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
+set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77)
+
+find_package(Python COMPONENTS Interpreter)
+if(Python_FOUND AND NOT ORTRAIN_SANITIZE)
+  add_test(NAME cuda_train COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/train_test.py)
+  set_tests_properties(cuda_train PROPERTIES ENVIRONMENT
+                       "ORTRAIN=$<TARGET_FILE:ortrain_command>;STAND_IN=$<TARGET_FILE:ortrain_cuda_stand_in>")
+endif()
 
 # cuDNN leaks while it plans without a driver, mostly from a module that is unloaded by the end, so that no suppression
 # can name it.

@@ -1,4 +1,6 @@
 // What the back end does about machines that are missing something, or broken.
+#include <cuda_runtime_api.h>
+
 #include <cstdlib>
 #include <fstream>
 #include <future>
@@ -28,6 +30,16 @@ TEST(Machine, SaysWhyThereIsNoGpu) {
   expect_unavailable({.driver_version = -1}, "No NVIDIA driver");
   expect_unavailable({.driver_version = 11040}, "for CUDA 11.4");
   expect_unavailable({.gpus = 0}, "CUDA_VISIBLE_DEVICES");
+  expect_unavailable({.cudnn_version = 91500}, "cuDNN 9.15.0 is too old");
+  expect_unavailable({.nccl_version = 22700}, "NCCL 2.27.0 is too old");
+}
+
+TEST(Machine, LeavesTheCallersCurrentGpuAsItWas) {
+  ASSERT_EQ(cudaSetDevice(2), cudaSuccess);
+  EXPECT_EQ(DeviceFloats(*open_gpus({"cuda:0", "cuda:1"}), 1, {7}).read().front(), 7);
+  int current = -1;
+  ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
+  EXPECT_EQ(current, 2);
 }
 
 TEST(Machine, RefusesNamesThatItDoesNotHave) {
@@ -81,30 +93,62 @@ TEST(Peers, DamagedDirectCopiesGoThroughTheHostInstead) {
   expect_copies_arrive(*backend);
 }
 
+TEST(Peers, AreAvoidedAtTheUsersWish) {
+  const ScopedSettings machine({.copies_between_gpus_hang = true});
+  setenv("ORTRAIN_GPU_PEERS", "0", 1);
+  const auto backend = open_gpus({"cuda:0", "cuda:1"});
+  unsetenv("ORTRAIN_GPU_PEERS");
+  EXPECT_FALSE(backend->can_all_reduce({0, 1}));
+  expect_copies_arrive(*backend);
+}
+
+TEST(Peers, DamagedSumsOfNcclAreRefused) {
+  const ScopedSettings machine({.sums_are_damaged = true});
+  expect_error([] { open_gpus({"cuda:0", "cuda:1"})->join({.device_count = 2}); }, {"damaged", "ORTRAIN_GPU_PEERS=0"});
+}
+
 TEST(Peers, GpusThatCannotCopyAtAllAreRefused) {
   const ScopedSettings machine({.all_copies_between_gpus_are_damaged = true});
   expect_error([] { open_gpus({"cuda:0", "cuda:1"}); }, {"cuda:0 and cuda:1", "damaged"});
 }
 
-void reduce_on(const stand_in::Settings& settings, const ScratchFolder& temporary) {
+void reduce_on(const stand_in::Settings& settings, const stand_in::Settings& later, const ScratchFolder& temporary) {
   setenv("TMPDIR", temporary.path().c_str(), 1);
   setenv("ORTRAIN_GPU_TIMEOUT", "1", 1);
   const ScopedSettings machine(settings);
   const auto backend = open_gpus({"cuda:0", "cuda:1"});
   const DeviceFloats a(*backend, 0, {1});
   const DeviceFloats b(*backend, 1, {2});
-  backend->all_reduce({{DType::f32, 1}}, {{0, &a.stream(), {a.data()}}, {1, &b.stream(), {b.data()}}});
+  const auto reduce = [&] {
+    backend->all_reduce({{DType::f32, 1}}, {{0, &a.stream(), {a.data()}}, {1, &b.stream(), {b.data()}}});
+  };
+  reduce();
+  const ScopedSettings changed(later);
+  reduce();
   a.read();
 }
 
-TEST(WatchdogDeathTest, EndsACollectiveThatHangsOrFails) {
+TEST(AlarmDeathTest, EndsWhatHangsOrFails) {
   const ScratchFolder temporary;
-  EXPECT_EXIT(reduce_on({.connecting_hangs = true}, temporary), ::testing::ExitedWithCode(1),
-              "connecting the GPUs has not ended after 1 s");
-  EXPECT_EXIT(reduce_on({.collectives_hang = true}, temporary), ::testing::ExitedWithCode(1),
-              "cuda:0: an all-reduce has not ended after 1 s");
-  EXPECT_EXIT(reduce_on({.collectives_hang = true, .collectives_report_errors = true}, temporary),
-              ::testing::ExitedWithCode(1), "an all-reduce has failed: remote error");
+  const auto ended = ::testing::ExitedWithCode(1);
+  EXPECT_EXIT(reduce_on({.copies_between_gpus_hang = true}, {}, temporary), ended,
+              "the test of copies between GPUs has not ended after 1 s");
+  EXPECT_EXIT(reduce_on({.connecting_hangs = true}, {}, temporary), ended, "the connection of the GPUs has not ended");
+  EXPECT_EXIT(reduce_on({}, {.collectives_hang = true}, temporary), ended, "cuda:0: a call to CUDA has not ended");
+  EXPECT_EXIT(reduce_on({}, {.collectives_hang = true, .collectives_report_errors = true}, temporary), ended,
+              "a collective has failed: remote error");
+}
+
+TEST(Alarm, LetsHostCodeTakeItsTime) {
+  setenv("ORTRAIN_GPU_TIMEOUT", "0.2", 1);
+  const auto backend = open_gpus({"cuda:0"});
+  unsetenv("ORTRAIN_GPU_TIMEOUT");
+  bool has_run = false;
+  backend->make_stream(0)->call([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    has_run = true;
+  });
+  EXPECT_TRUE(has_run);
 }
 
 // Threads play the processes: one has two GPUs, and the other the third.

@@ -152,7 +152,7 @@ TEST(AStep, AllocatesNothingAndNeverWaitsForAGpu) {
   const auto gpus = open_gpus({"cuda:0", "cuda:1"}, Precision::bf16);
   const Plan plan = make_plan(step.graph(), *gpus, {.strategy = Strategy::spatial});
   Session session(*gpus, step.variables());
-  session.run(plan, step.inputs());
+  for (int run = 0; run < 2; ++run) session.run(plan, step.inputs());
   const Feed feed{[](const std::string&, const Region&, void*) {},
                   [](const std::string&, const Region&, const void*) {}};
   const stand_in::Counts before = stand_in::counts();

@@ -11,6 +11,7 @@
 #define ORTRAIN_KEEP_LOOP _Pragma("unroll 1")
 #else
 #include <functional>
+#include <memory>
 #define ORTRAIN_DEVICE inline
 #define ORTRAIN_UNROLL
 #define ORTRAIN_KEEP_LOOP
@@ -43,6 +44,7 @@ __global__ void __launch_bounds__(kBlock) block_kernel(const __grid_constant__ W
 // Defined by the program that runs kernels on the host. It hears of every access to global memory.
 void announce(const void* address, int bytes, Access access);
 // Calls `thread` for each block in turn: for all its threads in phase 0, then for all in phase 1, if there are two.
+// A stream that is being captured keeps it for later.
 void run_on_host(int64_t blocks, int phases, size_t parameter_bytes, cudaStream_t stream,
                  const std::function<void(int64_t block, int phase, int thread)>& thread);
 
@@ -56,7 +58,7 @@ void launch_each(const Work& work, int64_t count, cudaStream_t stream) {
 #ifdef __CUDACC__
   each_kernel<Body><<<static_cast<unsigned>(blocks), kBlock, 0, stream>>>(work, count);
 #else
-  run_on_host(blocks, 1, sizeof(work) + sizeof(count), stream, [&](int64_t block, int /*phase*/, int thread) {
+  run_on_host(blocks, 1, sizeof(work) + sizeof(count), stream, [work, count](int64_t block, int /*phase*/, int thread) {
     if (const int64_t index = block * kBlock + thread; index < count) Body::run(work, index);
   });
 #endif
@@ -69,9 +71,9 @@ void launch_blocks(const Work& work, int64_t blocks, cudaStream_t stream) {
 #ifdef __CUDACC__
   block_kernel<Body><<<static_cast<unsigned>(blocks), kBlock, 0, stream>>>(work);
 #else
-  typename Body::Shared shared;
-  run_on_host(blocks, 2, sizeof(work), stream, [&](int64_t block, int phase, int thread) {
-    (phase == 0 ? Body::gather : Body::finish)(work, block, thread, shared);
+  const auto shared = std::make_shared<typename Body::Shared>();
+  run_on_host(blocks, 2, sizeof(work), stream, [work, shared](int64_t block, int phase, int thread) {
+    (phase == 0 ? Body::gather : Body::finish)(work, block, thread, *shared);
   });
 #endif
   require(cudaGetLastError(), "launching a kernel");

@@ -129,7 +129,8 @@ const Region& tiled_region(const ConvolutionTask& task) {
   return task.pass == Pass::input_gradient ? task.dense.held : task.strided.held;
 }
 
-ConvolutionPieces cut_to_size(const ConvolutionTask& task, int64_t most_pixels, int64_t limit, EngineChooser& engines) {
+ConvolutionPieces cut_to_size(const ConvolutionTask& task, int64_t most_pixels, int64_t limit, bool is_last_resort,
+                              EngineChooser& engines) {
   ConvolutionPieces result;
   Cutter(task, most_pixels).cut(tiled_region(task), 0, result.pieces);
   for (const ConvolutionPiece& piece : result.pieces) {
@@ -138,10 +139,24 @@ ConvolutionPieces cut_to_size(const ConvolutionTask& task, int64_t most_pixels, 
   }
   const int64_t engine_limit = limit - result.workspace_bytes();
   for (ConvolutionPiece& piece : result.pieces) {
-    piece.plan = engines.choose(problem_for(task, piece), engine_limit);
+    piece.plan = engines.choose(problem_for(task, piece), engine_limit, is_last_resort);
     result.engine_bytes = std::max(result.engine_bytes, round_up(piece.plan.workspace_bytes, kBufferAlignment));
   }
   return result;
+}
+
+ConvolutionPieces cut_to_fit(const ConvolutionTask& task, int64_t limit, bool is_last_resort, EngineChooser& engines) {
+  const int64_t pixels = element_count(tiled_region(task));
+  ConvolutionPieces best = cut_to_size(task, pixels, limit, is_last_resort, engines);
+  while (best.workspace_bytes() > limit && 2 * best.pieces.size() <= kMostPiecesForLimit) {
+    ConvolutionPieces finer =
+        cut_to_size(task, ceil_div(pixels, 2 * std::ssize(best.pieces)), limit, is_last_resort, engines);
+    const bool worthwhile =
+        finer.workspace_bytes() <= limit || finer.workspace_bytes() * 5 < best.workspace_bytes() * 4;
+    if (!worthwhile) break;
+    best = std::move(finer);
+  }
+  return best;
 }
 
 }  // namespace
@@ -167,15 +182,13 @@ std::string ConvolutionPieces::method() const {
 
 ConvolutionPieces cut_convolution(const ConvolutionTask& task, int64_t workspace_limit, EngineChooser& engines) {
   const int64_t limit = std::min(workspace_limit, kMostStagedBytes + kMostEngineWorkspace);
-  const int64_t pixels = element_count(tiled_region(task));
-  ConvolutionPieces best = cut_to_size(task, pixels, limit, engines);
-  while (best.workspace_bytes() > limit && 2 * best.pieces.size() <= kMostPiecesForLimit) {
-    ConvolutionPieces finer = cut_to_size(task, ceil_div(pixels, 2 * std::ssize(best.pieces)), limit, engines);
-    const bool worthwhile =
-        finer.workspace_bytes() <= limit || finer.workspace_bytes() * 5 < best.workspace_bytes() * 4;
-    if (!worthwhile) break;
-    best = std::move(finer);
+  // Smaller pieces of a good engine beat the generic one by far.
+  ConvolutionPieces best = cut_to_fit(task, limit, false, engines);
+  if (best.workspace_bytes() > limit) {
+    ConvolutionPieces generic = cut_to_fit(task, limit, true, engines);
+    if (generic.workspace_bytes() < best.workspace_bytes()) best = std::move(generic);
   }
+  for (const ConvolutionPiece& piece : best.pieces) engines.note_kept({problem_for(task, piece), piece.plan});
   return best;
 }
 

@@ -32,12 +32,40 @@ Tolerance tolerance(Precision precision) {
   return all.at(precision);
 }
 
+Tensor changes_in(const NamedTensors& outcome) {
+  std::vector<float> changes;
+  for (const auto& [name, tensor] : outcome) {
+    for (int64_t i = 0; i < tensor.size() && name != "loss"; ++i) changes.push_back(static_cast<float>(tensor.at(i)));
+  }
+  return {{std::ssize(changes)}, changes};
+}
+
+double root_mean_square(const Tensor& tensor, const Tensor& less) {
+  double sum = 0;
+  for (int64_t i = 0; i < tensor.size(); ++i) sum += std::pow(tensor.at(i) - less.at(i), 2);
+  return std::sqrt(sum / static_cast<double>(tensor.size()));
+}
+
+// The names of the tensors that are off by more than twice the tolerance of all. A gradient that cancels to nearly
+// nothing keeps little accuracy, and is measured by a tenth of the usual change instead.
+std::string tensors_off(const NamedTensors& got, const NamedTensors& expected, double tolerance) {
+  const auto size = [](const Tensor& tensor) { return root_mean_square(tensor, Tensor(tensor.shape())); };
+  const double least = size(changes_in(expected)) / 10;
+  std::string names;
+  for (const auto& [name, tensor] : expected) {
+    const double error = root_mean_square(got.at(name), tensor) / std::max(size(tensor), least);
+    if (!(error <= 2 * tolerance)) names += text("{} by {:.1e}; ", name, error);
+  }
+  return names;
+}
+
 void expect_close(const StepResult& got, const StepResult& expected, Precision precision) {
-  const double error = relative_error(got.change, expected.change);
+  const double error = relative_error(changes_in(got.changes), changes_in(expected.changes));
   ::testing::Test::RecordProperty(
       "report", text("loss off by {:.1e}, update by {:.1e}", std::abs(got.loss / expected.loss - 1), error));
   EXPECT_NEAR(got.loss / expected.loss, 1, tolerance(precision).loss);
   EXPECT_LE(error, tolerance(precision).change);
+  EXPECT_EQ(tensors_off(got.changes, expected.changes, tolerance(precision).change), "");
 }
 
 void expect_matches_cpu(const UNetStep& step, Backend& gpus, const PlanOptions& options) {
@@ -52,16 +80,18 @@ std::vector<std::string> three_devices() {
   return {gpus[0], gpus[1 % gpus.size()], gpus[2 % gpus.size()]};
 }
 
-// All together, since a gradient that cancels to nearly nothing keeps little of a narrow type's accuracy.
-Tensor changes_in(const NamedTensors& outcome) {
-  std::vector<float> changes;
-  for (const auto& [name, tensor] : outcome) {
-    for (int64_t i = 0; i < tensor.size() && name != "loss"; ++i) changes.push_back(static_cast<float>(tensor.at(i)));
-  }
-  return {{std::ssize(changes)}, changes};
-}
-
 UNetStep small_step() { return {{.depth = 2, .filters = 8}, 4, {28, 16}}; }
+
+TEST(Tolerances, LetNoMissingGradientPass) {
+  const auto cpu = make_cpu_backend({"cpu:0"}, {});
+  const UNetStep step = small_step();
+  const NamedTensors expected = step.run(*cpu, make_plan(step.graph(), *cpu, {})).changes;
+  for (const auto& [name, change] : expected) {
+    NamedTensors without = expected;
+    without[name] = Tensor(change.shape());
+    EXPECT_NE(tensors_off(without, expected, tolerance(Precision::tf32).change), "") << name;
+  }
+}
 
 using Steps = InEachPrecision;
 ORTRAIN_IN_EACH_PRECISION(Steps);
@@ -82,8 +112,10 @@ TEST_P(Steps, OfRandomSmoothNetworks) {
     SCOPED_TRACE(seed);
     const Step step = random_step(seed);
     const Plan plan = make_plan(step.graph, *gpus, {.strategy = seed % 2 == 0 ? Strategy::spatial : Strategy::data});
-    const double error = relative_error(changes_in(outcome(step, *gpus, plan)), changes_in(plain_outcome(step)));
-    EXPECT_LE(error, tolerance(GetParam()).smooth_change);
+    const NamedTensors got = outcome(step, *gpus, plan);
+    const NamedTensors expected = plain_outcome(step);
+    EXPECT_LE(relative_error(changes_in(got), changes_in(expected)), tolerance(GetParam()).smooth_change);
+    EXPECT_EQ(tensors_off(got, expected, 8 * tolerance(GetParam()).smooth_change), "");
   }
 }
 
@@ -172,7 +204,7 @@ TEST_F(Measured, BandsAgreeWithTheWhole) {
     return measured.run(*gpus, make_plan(measured.graph(), *gpus, {.strategy = Strategy::spatial}));
   };
   const StepResult whole = result(1);
-  EXPECT_EQ(result(1).change, whole.change) << "the same step twice gives other bits";
+  EXPECT_TRUE(result(1).changes == whole.changes) << "the same step twice gives other bits";
   expect_close(result(3), whole, Precision::bf16);
 }
 

@@ -38,14 +38,14 @@ StepResult UNetStep::run(Backend& backend, const Plan& plan) const {
   const NamedTensors given = inputs();
   session.run(plan, given);
   const double loss = session.run(plan, given).at("loss").at(0);
-  std::vector<float> change;
+  NamedTensors changes;
   for (const auto& [name, before] : variables_) {
     if (name.find("running") != std::string::npos)
       continue;  // They move far more than the weights, and would hide them.
-    const Tensor after = session.variable(name);
-    for (int64_t i = 0; i < after.size(); ++i) change.push_back(after.floats()[i] - before.floats()[i]);
+    Tensor& change = changes[name] = session.variable(name);
+    for (int64_t i = 0; i < change.size(); ++i) change.floats()[i] -= before.floats()[i];
   }
-  return {loss, Tensor({std::ssize(change)}, change)};
+  return {loss, changes};
 }
 
 }  // namespace ortrain::testing

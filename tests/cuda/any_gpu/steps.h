@@ -9,7 +9,7 @@ namespace ortrain::testing {
 
 struct StepResult {
   double loss = 0;
-  Tensor change;  // Of all the variables, one after another.
+  NamedTensors changes;  // Of the weights.
 };
 
 class UNetStep {
@@ -21,7 +21,7 @@ class UNetStep {
   const NamedTensors& variables() const { return variables_; }
   // Random, and the same at every call.
   NamedTensors inputs() const;
-  // Two steps, so that the second meets whatever the first has left.
+  // Two steps, so that the second meets whatever the first has left, and is replayed.
   StepResult run(Backend& backend, const Plan& plan) const;
 
  private:

@@ -6,7 +6,7 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -
 set_source_files_properties(convolve.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fopenmp-simd")
 add_library(ortrain_cuda_stand_in SHARED ${sources} ${kernels})
 target_link_libraries(ortrain_cuda_stand_in PRIVATE ortrain_cuda_host)
-set(wrapped Create Destroy SetStream GetLastErrorString BackendCreateDescriptor BackendDestroyDescriptor
+set(wrapped Create Destroy SetStream GetVersion GetLastErrorString BackendCreateDescriptor BackendDestroyDescriptor
             BackendSetAttribute BackendGetAttribute BackendFinalize BackendExecute)
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=cudnn)
 target_link_options(ortrain_cuda_stand_in PRIVATE ${wrapped} LINKER:--exclude-libs,ALL)

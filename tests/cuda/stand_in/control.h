@@ -5,7 +5,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <set>
 #include <string>
+#include <thread>
 
 namespace ortrain::stand_in {
 
@@ -14,9 +17,18 @@ struct Settings {
   std::string like = "h100";  // One of the described GPUs.
   int64_t memory_bytes = int64_t{4} << 30;
   int driver_version = 0;  // That of the headers, unless set; negative for no driver.
+  int nccl_version = 0;    // Likewise.
+  size_t cudnn_version = 0;
   bool peer_access = true;
   bool direct_copies_are_damaged = false;
   bool all_copies_between_gpus_are_damaged = false;
+  bool copies_between_gpus_hang = false;
+  bool captures = true;
+  bool graphs_lose_a_launch = false;
+  // These give wrong results, but only where they have much to do.
+  std::set<int64_t> wrong_engines;
+  bool large_grids_lose_blocks = false;
+  bool sums_are_damaged = false;
   bool connecting_hangs = false;
   bool collectives_hang = false;
   bool collectives_report_errors = false;
@@ -27,6 +39,10 @@ struct Counts {
   int64_t allocations = 0;
   int64_t host_waits = 0;
   int64_t nccl_calls = 0;
+  int64_t replays = 0;
+  // By GPU: all calls that enqueue something, and the thread that made the last collective call.
+  std::map<int, int64_t> host_calls;
+  std::map<int, std::thread::id> last_caller;
 };
 
 // Changes the machine until the object is gone.

@@ -86,13 +86,12 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperat
                                              void* C, cudaDataType Ctype, int64_t ldc, long long strideC,
                                              int64_t batchCount, cublasComputeType_t computeType,
                                              cublasGemmAlgo_t /*algo*/) {
-  return call([&] {
-    demand(handle->device == this_thread().device, "a cuBLAS handle of another GPU is used");
+  const auto work = [=, context = *handle, scale = *static_cast<const float*>(alpha),
+                     keep = *static_cast<const float*>(beta)](const CUstream_st& stream) {
     const bool tf32 = computeType == CUBLAS_COMPUTE_32F_FAST_TF32;
     demand(Atype == Btype && (Ctype == Atype || Ctype == CUDA_R_32F) &&
                (computeType == CUBLAS_COMPUTE_32F || (tf32 && Atype == CUDA_R_32F)),
            "cuBLAS has no product of these types");
-    const CUstream_st& stream = machine().begin_work(handle->stream);
     ++machine().counts.launches;
     const Matrices a{A, Atype, m, k, lda, strideA, transa == CUBLAS_OP_T};
     const Matrices b{B, Btype, k, n, ldb, strideB, transb == CUBLAS_OP_T};
@@ -100,22 +99,25 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperat
     a.use(stream, batchCount, false);
     b.use(stream, batchCount, false);
     c.use(stream, batchCount, true);
-    demand(handle->workspace != nullptr, "cuBLAS would allocate a workspace of its own");
-    machine().use(stream, handle->workspace, static_cast<int64_t>(handle->workspace_bytes), true, "cuBLAS's workspace");
-    std::memset(handle->workspace, 0xff, handle->workspace_bytes);
+    demand(context.workspace != nullptr, "cuBLAS would allocate a workspace of its own");
+    machine().use(stream, context.workspace, static_cast<int64_t>(context.workspace_bytes), true, "cuBLAS's workspace");
+    std::memset(context.workspace, 0xff, context.workspace_bytes);
 
     const auto input = [&](const Matrices& from, int64_t matrix, int64_t row, int64_t column) {
       const double value = read_element(from.data, from.dtype(), from.index(matrix, row, column));
       return tf32 ? to_tf32(value) : value;
     };
-    const float keep = *static_cast<const float*>(beta);
     for (int64_t i = 0; i < batchCount * m * n; ++i) {
       const int64_t matrix = i / (m * n);
       const int64_t position = c.index(matrix, i % m, i / m % n);
       double sum = 0;
       for (int64_t j = 0; j < k; ++j) sum += input(a, matrix, i % m, j) * input(b, matrix, j, i / m % n);
       const double before = keep == 0 ? 0 : keep * read_element(C, c.dtype(), position);
-      write_element(C, c.dtype(), position, *static_cast<const float*>(alpha) * sum + before);
+      write_element(C, c.dtype(), position, scale * sum + before);
     }
+  };
+  return call([&] {
+    demand(handle->device == this_thread().device, "a cuBLAS handle of another GPU is used");
+    machine().submit(handle->stream, work);
   });
 }

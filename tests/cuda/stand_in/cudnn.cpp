@@ -25,6 +25,7 @@ decltype(cudnnBackendDestroyDescriptor) __real_cudnnBackendDestroyDescriptor;
 decltype(cudnnBackendSetAttribute) __real_cudnnBackendSetAttribute;
 decltype(cudnnBackendGetAttribute) __real_cudnnBackendGetAttribute;
 decltype(cudnnBackendFinalize) __real_cudnnBackendFinalize;
+decltype(cudnnGetVersion) __real_cudnnGetVersion;
 decltype(cudnnGetLastErrorString) __real_cudnnGetLastErrorString;
 }
 
@@ -38,7 +39,8 @@ struct Notes {
   std::map<Name, std::vector<std::byte>> values;
   std::map<Name, std::shared_ptr<Notes>> parts;
   int device = -1;               // Of the handle that it was given.
-  bool tensor_cores = false;     // Of an engine's configuration.
+  int64_t engine = 0;            // Of a plan's configuration,
+  bool tensor_cores = false;     // like this.
   cuda::Descriptor description;  // What stands in for that handle.
 
   template <typename T>
@@ -75,7 +77,7 @@ size_t size_of(cudnnBackendAttributeType_t type) {
   return type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_VOID_PTR ? 8 : 4;
 }
 
-bool uses_tensor_cores(void* configuration) {
+void note_engine(void* configuration, Notes& plan) {
   void* engine = nullptr;
   std::vector<cudnnBackendNumericalNote_t> notes(CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
   int64_t count = 0;
@@ -84,9 +86,10 @@ bool uses_tensor_cores(void* configuration) {
                                   static_cast<void*>(&engine));
   __real_cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
                                   std::ssize(notes), &count, notes.data());
+  __real_cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, nullptr, &plan.engine);
   __real_cudnnBackendDestroyDescriptor(engine);
   notes.resize(count);
-  return std::ranges::count(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE) > 0;
+  plan.tensor_cores = std::ranges::count(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE) > 0;
 }
 
 StridedTensor bind_tensor(const Notes& tensor, const Notes& pack, const CUstream_st& stream, bool written) {
@@ -146,6 +149,20 @@ void use_workspace(void* plan, const Notes& pack, const CUstream_st& stream) {
   std::memset(workspace, 0xff, bytes);
 }
 
+void execute(void* plan, const Notes& pack, const CUstream_st& stream) {
+  demand(descriptors().contains(plan), "a graph outlives the plan of one of its convolutions");
+  const Notes& notes = *descriptors().at(plan);
+  const Notes& graph = notes.part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).part(kGraph);
+  ++machine().counts.launches;
+  DescribedConvolution convolution = bind_operation(graph.part(CUDNN_ATTR_OPERATIONGRAPH_OPS), pack, stream);
+  convolution.rounds_to_tf32 = notes.tensor_cores && convolution.x.dtype == DType::f32;
+  if (machine().settings.wrong_engines.contains(notes.engine) && element_count(convolution.x.extents) > 4096) {
+    ++convolution.pad.back();
+  }
+  use_workspace(plan, pack, stream);
+  convolve(convolution);
+}
+
 }  // namespace
 
 extern "C" {
@@ -156,9 +173,16 @@ void __wrap_cudnnGetLastErrorString(char* message, size_t max_size) {
   message[breach.copy(message, max_size - 1)] = '\0';
 }
 
+size_t __wrap_cudnnGetVersion() {
+  return machine().settings.cudnn_version > 0 ? machine().settings.cudnn_version : __real_cudnnGetVersion();
+}
+
 cudnnStatus_t __wrap_cudnnCreate(cudnnHandle_t* handle) {
-  *handle = new cudnnContext{.device = this_thread().device};
-  return CUDNN_STATUS_SUCCESS;
+  return call([&] {
+    machine().demand_may_synchronize("a cuDNN handle is made");
+    *handle = new cudnnContext{.device = this_thread().device};
+    return CUDNN_STATUS_SUCCESS;
+  });
 }
 
 cudnnStatus_t __wrap_cudnnDestroy(cudnnHandle_t handle) {
@@ -197,7 +221,7 @@ cudnnStatus_t __wrap_cudnnBackendSetAttribute(void* descriptor, Name name, cudnn
     if (type == CUDNN_TYPE_BACKEND_DESCRIPTOR) {
       void* part = *static_cast<void* const*>(values);
       notes.parts[name] = descriptors().at(part);
-      if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG) notes.tensor_cores = uses_tensor_cores(part);
+      if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG) note_engine(part, notes);
     } else {
       const auto* bytes = static_cast<const std::byte*>(values);
       notes.values[name].assign(bytes, bytes + count * size_of(type));
@@ -232,16 +256,12 @@ cudnnStatus_t __wrap_cudnnBackendGetAttribute(void* descriptor, Name name, cudnn
 cudnnStatus_t __wrap_cudnnBackendExecute(cudnnHandle_t handle, void* plan, void* variant_pack) {
   return call([&] {
     const Notes& notes = *descriptors().at(plan);
-    const Notes& pack = *descriptors().at(variant_pack);
     const Notes& graph = notes.part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).part(kGraph);
     demand(handle->device == this_thread().device, "a cuDNN handle of another GPU is used");
     demand(graph.device == handle->device, "a convolution that was planned for another GPU is run");
-    const CUstream_st& stream = machine().begin_work(handle->stream);
-    ++machine().counts.launches;
-    DescribedConvolution convolution = bind_operation(graph.part(CUDNN_ATTR_OPERATIONGRAPH_OPS), pack, stream);
-    convolution.rounds_to_tf32 = notes.tensor_cores && convolution.x.dtype == DType::f32;
-    use_workspace(plan, pack, stream);
-    convolve(convolution);
+    machine().submit(handle->stream, [plan, pack = *descriptors().at(variant_pack)](const CUstream_st& stream) {
+      execute(plan, pack, stream);
+    });
     return CUDNN_STATUS_SUCCESS;
   });
 }

@@ -66,15 +66,15 @@ void announce(const void* address, int bytes, Access access) {
 
 void run_on_host(int64_t blocks, int phases, size_t parameter_bytes, cudaStream_t stream,
                  const std::function<void(int64_t block, int phase, int thread)>& thread) {
-  const cudaError_t status = guarded(cudaSuccess, cudaErrorAssert, [&] {
-    const CUstream_st& queue = machine().begin_work(stream);
+  const auto work = [=](const CUstream_st& queue) {
     demand(blocks >= 1 && blocks < (int64_t{1} << 31), "a grid of {} blocks is launched", blocks);
     demand(parameter_bytes <= 32764, "a kernel has {} bytes of parameters", parameter_bytes);
     // Every other launch runs backwards, so that a kernel that counts on an order gives different answers.
     const bool backwards = machine().counts.launches++ % 2 == 1;
     Footprint footprint(queue.device);
     running = &footprint;
-    for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t lost = machine().settings.large_grids_lose_blocks && blocks > 8 ? blocks / 2 : 0;
+    for (int64_t block = 0; block < blocks - lost; ++block) {
       for (int phase = 0; phase < phases; ++phase) {
         for (int i = 0; i < kBlock; ++i) {
           thread(backwards ? blocks - 1 - block : block, phase, backwards ? kBlock - 1 - i : i);
@@ -84,8 +84,8 @@ void run_on_host(int64_t blocks, int phases, size_t parameter_bytes, cudaStream_
     for (const Span& span : footprint.spans()) {
       machine().use(queue, span.begin, span.end - span.begin, span.written, "a kernel");
     }
-  });
-  if (status != cudaSuccess) this_thread().last_error = status;
+  };
+  runtime_call([&] { machine().submit(stream, work); });
 }
 
 }  // namespace ortrain::cuda

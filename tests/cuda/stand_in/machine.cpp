@@ -74,9 +74,28 @@ CUstream_st& Machine::begin_work(cudaStream_t handle) {
   CUstream_st& queue = stream(handle);
   demand(queue.device == this_thread().device, "a stream of GPU {} is given work while GPU {} is current", queue.device,
          this_thread().device);
+  demand(!queue.capture, "a graph may hold only launches and copies of one GPU");
   queue.clock.join(host);
   queue.clock.ticks[queue.slot] = ++issued.ticks[queue.slot];
   return queue;
+}
+
+CUstream_st& Machine::begin_call(cudaStream_t handle) {
+  CUstream_st& queue = begin_work(handle);
+  ++counts.host_calls[queue.device];
+  return queue;
+}
+
+void Machine::submit(cudaStream_t handle, Work work) {
+  const CUstream_st& queue = stream(handle);
+  if (!queue.capture) return work(begin_call(handle));
+  demand(queue.device == this_thread().device, "a stream captures while another GPU is current");
+  queue.capture->nodes.push_back(std::move(work));
+}
+
+void Machine::demand_may_synchronize(std::string_view what) const {
+  demand(this_thread().capturing == nullptr, "{} during a capture", what);
+  demand(threads_in_collectives == 0, "{} while another thread is in a collective, which can deadlock", what);
 }
 
 void Machine::use(const CUstream_st& stream, Allocation& allocation, Span span, std::string_view what) {

@@ -25,13 +25,23 @@ struct Clock {
   void join(const Clock& other);
 };
 
+// A launch or a copy, with all its arguments as they were at the call.
+using Work = std::function<void(const CUstream_st& stream)>;
+
 }  // namespace ortrain::stand_in
+
+struct CUgraph_st {
+  int device = 0;
+  std::vector<ortrain::stand_in::Work> nodes;
+  std::string breach;  // What has spoilt its capture.
+};
 
 struct CUstream_st {
   int device = 0;
   size_t slot = 0;
   ortrain::stand_in::Clock clock;
   bool hangs = false;
+  std::unique_ptr<CUgraph_st> capture;
 };
 
 struct CUevent_st {
@@ -82,6 +92,8 @@ struct Machine {
   std::set<std::pair<int, int>> peers;
   Clock issued;
   Clock host;  // What the host has waited for.
+  // Threads that are in a collective with other threads of their process.
+  int threads_in_collectives = 0;
 
   cuda::Gpu gpu() const;
   // Null if the address is in none.
@@ -89,8 +101,14 @@ struct Machine {
   // The allocation that holds all the bytes, which must be of the given device.
   Allocation& locate(const void* address, int64_t bytes, int device, std::string_view what);
   CUstream_st& stream(cudaStream_t handle);
-  // Begins the stream's next operation. Its device must be current.
+  // Begins the stream's next operation. Its device must be current, and it may not be capturing.
   CUstream_st& begin_work(cudaStream_t handle);
+  // The same, counted as a call of the host.
+  CUstream_st& begin_call(cudaStream_t handle);
+  // Does the work, or keeps it if the stream is capturing.
+  void submit(cudaStream_t handle, Work work);
+  // For calls that may wait for the whole GPU: not during this thread's capture, or another's collective.
+  void demand_may_synchronize(std::string_view what) const;
   // Notes that the stream's latest operation uses the bytes, which no other stream may be changing.
   void use(const CUstream_st& stream, Allocation& allocation, Span span, std::string_view what);
   // Both, for memory of the stream's own device.
@@ -102,6 +120,7 @@ Machine& machine();
 struct ThreadState {
   int device = 0;
   bool in_host_function = false;
+  CUgraph_st* capturing = nullptr;
   cudaError_t last_error = cudaSuccess;
   std::string last_breach;
 };
@@ -118,8 +137,21 @@ Status guarded(Status success, Status failure, Body body) {
     return success;
   } catch (const Breach& breach) {
     this_thread().last_breach = breach.what();
+    if (this_thread().capturing != nullptr) this_thread().capturing->breach = breach.what();
     return failure;
   }
+}
+
+inline constexpr cudaError_t kBreach = cudaErrorAssert;
+
+inline cudaError_t remember(cudaError_t status) {
+  if (status != cudaSuccess) this_thread().last_error = status;
+  return status;
+}
+
+template <typename Body>
+cudaError_t runtime_call(Body body) {
+  return remember(guarded(cudaSuccess, kBreach, body));
 }
 
 void demand_aligned(const void* address, int64_t alignment, std::string_view what);

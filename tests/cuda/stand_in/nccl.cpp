@@ -6,6 +6,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -20,9 +21,12 @@ struct ncclComm {
   int rank = 0;
   int size = 0;
   int device = 0;
-  bool one_thread = false;  // Drives all the ranks: what is not there at the end of a group never comes.
+  std::optional<std::thread::id> maker;  // If one thread has made all the ranks.
   std::map<int, int64_t> sent;
   std::map<int, int64_t> received;
+
+  // If that thread drives them, what is not there at the end of a group never comes.
+  bool has_one_thread() const { return maker == std::this_thread::get_id(); }
 };
 
 namespace {
@@ -97,7 +101,7 @@ std::vector<char> collect(const Call& call, int peer) {
   ncclComm& to = *call.communicator;
   const fs::path path = letter(to, peer, to.rank, to.received[peer]++);
   for (const auto deadline = std::chrono::steady_clock::now() + kPatience; !fs::exists(path);) {
-    demand(!to.one_thread && std::chrono::steady_clock::now() < deadline,
+    demand(!to.has_one_thread() && std::chrono::steady_clock::now() < deadline,
            "rank {} would wait for ever: rank {} has no call to match its {}", to.rank, peer, call.summary());
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
@@ -125,6 +129,7 @@ void reduce(const Call& call) {
       write_element(call.target, dtype, i, call.operation == ncclSum ? a + b : extreme);
     }
   }
+  if (machine().settings.sums_are_damaged) static_cast<std::byte*>(call.target)[call.bytes() / 2] ^= std::byte{1};
 }
 
 void check_memory_and_order(const std::vector<Call>& calls) {
@@ -136,7 +141,8 @@ void check_memory_and_order(const std::vector<Call>& calls) {
     demand(machine().stream(call.stream).device == call.communicator->device,
            "a communicator of GPU {} is given a stream of GPU {}", call.communicator->device, call.stream->device);
     this_thread().device = call.communicator->device;
-    CUstream_st& stream = machine().begin_work(call.stream);
+    CUstream_st& stream = machine().begin_call(call.stream);
+    machine().counts.last_caller[stream.device] = std::this_thread::get_id();
     this_thread().device = current;
     if (call.kind == Call::Kind::all_reduce) all_reducing.join(stream.clock);
     if (call.source != nullptr) machine().use(stream, call.source, call.bytes(), false, "a collective");
@@ -154,7 +160,28 @@ void check_memory_and_order(const std::vector<Call>& calls) {
   }
 }
 
+// Tells the machine of a thread whose collective waits for other threads of its process.
+class AmongThreads {
+ public:
+  explicit AmongThreads(const ncclComm& communicator) : count_(communicator.maker && !communicator.has_one_thread()) {
+    add(count_);
+  }
+  ~AmongThreads() { add(-count_); }
+  AmongThreads(const AmongThreads&) = delete;
+  AmongThreads& operator=(const AmongThreads&) = delete;
+
+ private:
+  static void add(int count) {
+    const std::lock_guard lock(machine().mutex);
+    machine().threads_in_collectives += count;
+  }
+
+  int count_;
+};
+
 void run(const std::vector<Call>& calls) {
+  if (calls.empty()) return;
+  const AmongThreads among_threads(*calls[0].communicator);
   check_memory_and_order(calls);
   for (const Call& call : calls) {
     if (call.kind == Call::Kind::send) post(call, call.peer);
@@ -165,7 +192,7 @@ void run(const std::vector<Call>& calls) {
     if (call.kind == Call::Kind::receive) std::memcpy(call.target, collect(call, call.peer).data(), call.bytes());
   }
   for (const Call& call : calls) {
-    demand(!call.communicator->one_thread || fs::is_empty(call.communicator->folder),
+    demand(!call.communicator->has_one_thread() || fs::is_empty(call.communicator->folder),
            "a send would wait for ever: no receive matches it");
   }
 }
@@ -177,7 +204,8 @@ void join(const std::vector<ncclComm*>& joining) {
       return std::ranges::count_if(
           joining, [&](const ncclComm* other) { return other->folder == communicator->folder && condition(*other); });
     };
-    communicator->one_thread = fellows([](const ncclComm&) { return true; }) == communicator->size;
+    if (fellows([](const ncclComm&) { return true; }) == communicator->size)
+      communicator->maker = std::this_thread::get_id();
     demand(fellows([&](const ncclComm& other) { return other.device == communicator->device; }) == 1,
            "two ranks are on GPU {}", communicator->device);
   }
@@ -185,7 +213,7 @@ void join(const std::vector<ncclComm*>& joining) {
 
 ncclResult_t add(const Call& added) {
   return call([&] {
-    demand(group.depth > 0 || !added.communicator->one_thread || added.communicator->size == 1,
+    demand(group.depth > 0 || !added.communicator->has_one_thread() || added.communicator->size == 1,
            "a thread that drives several GPUs calls NCCL outside a group");
     if (group.depth == 0) return run({added});
     group.calls.push_back(added);
@@ -200,7 +228,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return this_thread().last_breach.c_str(); }
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = machine().settings.nccl_version > 0 ? machine().settings.nccl_version : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 

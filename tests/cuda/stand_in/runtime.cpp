@@ -1,4 +1,6 @@
 // The CUDA runtime's functions. See cuda_runtime_api.h for the contracts.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <thread>
@@ -10,18 +12,6 @@ using namespace ortrain;
 using namespace ortrain::stand_in;
 
 namespace {
-
-constexpr cudaError_t kBreach = cudaErrorAssert;
-
-cudaError_t remember(cudaError_t status) {
-  if (status != cudaSuccess) this_thread().last_error = status;
-  return status;
-}
-
-template <typename Body>
-cudaError_t call(Body body) {
-  return remember(guarded(cudaSuccess, kBreach, body));
-}
 
 void demand_device(int device) {
   demand(device >= 0 && device < machine().settings.gpus, "there is no GPU {}", device);
@@ -42,6 +32,7 @@ int64_t free_bytes(int device) {
 
 // New memory is all NaNs, so that whatever counts on its contents shows.
 void* allocate(size_t bytes, int device) {
+  machine().demand_may_synchronize("memory is allocated");
   auto* data = static_cast<std::byte*>(operator new(bytes, std::align_val_t{kBufferAlignment}));
   std::memset(data, 0xff, bytes);
   machine().allocations[data] = {device, {data, data + bytes}};
@@ -51,6 +42,7 @@ void* allocate(size_t bytes, int device) {
 
 // As in CUDA, this waits for the GPUs.
 void release(void* data, bool of_host) {
+  machine().demand_may_synchronize("memory is freed");
   const auto found = machine().allocations.find(static_cast<std::byte*>(data));
   demand(found != machine().allocations.end() && (found->second.device == kHost) == of_host,
          "a wrong address is freed");
@@ -84,7 +76,8 @@ int device_side(const void* address) {
 template <typename Waited>
 cudaError_t wait_for(const std::function<const Waited&()>& find) {
   bool hangs = false;
-  const cudaError_t status = call([&] {
+  const cudaError_t status = runtime_call([&] {
+    demand(this_thread().capturing == nullptr, "the host waits during a capture");
     hangs = find().hangs;
     machine().host.join(find().clock);
     ++machine().counts.host_waits;
@@ -116,17 +109,36 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return call([&] {
+  return runtime_call([&] {
     demand_device(device);
     this_thread().device = device;
   });
 }
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = this_thread().device;
+  return cudaSuccess;
+}
+
+// A context is just its GPU's number.
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** funcPtr, unsigned int /*cudaVersion*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*driverStatus*/) {
+  const auto get = [](intptr_t* context) { return (*context = this_thread().device), 0; };
+  const auto set = [](intptr_t context) { return (this_thread().device = static_cast<int>(context)), 0; };
+  const std::map<std::string, void*> functions{{"cuCtxGetCurrent", reinterpret_cast<void*>(+get)},
+                                               {"cuCtxSetCurrent", reinterpret_cast<void*>(+set)}};
+  *funcPtr = functions.contains(symbol) ? functions.at(symbol) : nullptr;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
-  return call([&] {
+  return runtime_call([&] {
     demand_device(device);
     const cuda::Gpu gpu = machine().gpu();
     *prop = {.name = "Stand-in for a GPU"};
+    // Every process has a machine of its own.
+    text("{}/{}", getpid(), device).copy(prop->uuid.bytes, sizeof(prop->uuid.bytes));
     prop->major = gpu.capability / 10;
     prop->minor = gpu.capability % 10;
     prop->multiProcessorCount = gpu.multiprocessors;
@@ -136,7 +148,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
-  return call([&] {
+  return runtime_call([&] {
     demand_device(device);
     demand(attr == cudaDevAttrClockRate || attr == cudaDevAttrMemoryClockRate, "an unknown attribute is asked for");
     *value = attr == cudaDevAttrClockRate ? machine().gpu().clock_khz : machine().gpu().memory_clock_khz;
@@ -144,7 +156,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) 
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int device, int peerDevice) {
-  return call([&] {
+  return runtime_call([&] {
     demand_device(device);
     demand_device(peerDevice);
     *canAccessPeer = machine().settings.peer_access && device != peerDevice ? 1 : 0;
@@ -152,13 +164,14 @@ cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int device, int peerDevi
 }
 
 cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr /*attr*/, int srcDevice, int dstDevice) {
-  const cudaError_t status = call([&] { demand(srcDevice != dstDevice, "a GPU is asked for its link to itself"); });
+  const cudaError_t status =
+      runtime_call([&] { demand(srcDevice != dstDevice, "a GPU is asked for its link to itself"); });
   return status == cudaSuccess ? cudaDeviceCanAccessPeer(value, srcDevice, dstDevice) : status;
 }
 
 cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned int /*flags*/) {
   bool is_new = true;
-  const cudaError_t status = call([&] {
+  const cudaError_t status = runtime_call([&] {
     demand(machine().settings.peer_access && peerDevice != this_thread().device, "there is no such peer access");
     is_new = machine().peers.emplace(this_thread().device, peerDevice).second;
   });
@@ -166,12 +179,12 @@ cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned int /*flags*/) {
 }
 
 cudaError_t cudaDeviceDisablePeerAccess(int peerDevice) {
-  return call(
+  return runtime_call(
       [&] { demand(machine().peers.erase({this_thread().device, peerDevice}) == 1, "peer access was not on"); });
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  return call([&] {
+  return runtime_call([&] {
     *free = free_bytes(this_thread().device);
     *total = machine().settings.memory_bytes;
   });
@@ -179,7 +192,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   bool fits = true;
-  const cudaError_t status = call([&] {
+  const cudaError_t status = runtime_call([&] {
     fits = static_cast<int64_t>(size) <= free_bytes(this_thread().device);
     if (fits) *devPtr = allocate(size, this_thread().device);
   });
@@ -187,19 +200,19 @@ cudaError_t cudaMalloc(void** devPtr, size_t size) {
 }
 
 cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned int /*flags*/) {
-  return call([&] { *pHost = allocate(size, kHost); });
+  return runtime_call([&] { *pHost = allocate(size, kHost); });
 }
 
 cudaError_t cudaFree(void* devPtr) {
-  return call([&] { release(devPtr, false); });
+  return runtime_call([&] { release(devPtr, false); });
 }
 
 cudaError_t cudaFreeHost(void* ptr) {
-  return call([&] { release(ptr, true); });
+  return runtime_call([&] { release(ptr, true); });
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned int flags, int /*priority*/) {
-  return call([&] {
+  return runtime_call([&] {
     demand(flags == cudaStreamNonBlocking, "a stream would wait for the default stream");
     Machine& all = machine();
     size_t slot = 0;
@@ -211,7 +224,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned int fla
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return call([&] {
+  return runtime_call([&] {
     const std::unique_ptr<CUstream_st> gone(&machine().stream(stream));
     machine().streams.erase(stream);
   });
@@ -222,23 +235,23 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned int flags) {
-  return call([&] {
+  return runtime_call([&] {
     *event = new CUevent_st{.device = this_thread().device, .timed = (flags & cudaEventDisableTiming) == 0};
     machine().events.insert(*event);
   });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  return call([&] {
+  return runtime_call([&] {
     const std::unique_ptr<CUevent_st> gone(&event_of(event));
     machine().events.erase(event);
   });
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return call([&] {
+  return runtime_call([&] {
     CUevent_st& mark = event_of(event);
-    const CUstream_st& queue = machine().begin_work(stream);
+    const CUstream_st& queue = machine().begin_call(stream);
     demand(mark.device == queue.device, "an event of GPU {} is recorded on a stream of GPU {}", mark.device,
            queue.device);
     mark = {mark.device, mark.timed, true, queue.hangs, queue.clock, std::chrono::steady_clock::now()};
@@ -246,8 +259,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int /*flags*/) {
-  return call([&] {
-    CUstream_st& queue = machine().stream(stream);
+  return runtime_call([&] {
+    CUstream_st& queue = machine().begin_call(stream);
     queue.clock.join(event_of(event).clock);
     queue.hangs = queue.hangs || event->hangs;
   });
@@ -260,12 +273,12 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 // It orders nothing here, or the watchdog's questions would hide races.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   bool hangs = false;
-  const cudaError_t status = call([&] { hangs = event_of(event).hangs; });
+  const cudaError_t status = runtime_call([&] { hangs = event_of(event).hangs; });
   return hangs ? cudaErrorNotReady : status;
 }
 
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
-  return call([&] {
+  return runtime_call([&] {
     demand(event_of(start).device == event_of(end).device, "the time between events of two GPUs is asked for");
     for (const CUevent_st* event : {start, end}) {
       demand(event->timed && event->recorded, "the time of an event that has none is asked for");
@@ -278,35 +291,42 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
 }
 
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind, cudaStream_t stream) {
-  return call([&] {
+  return runtime_call([&] {
     const bool to_host = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyHostToHost;
     const bool from_host = kind == cudaMemcpyHostToDevice || kind == cudaMemcpyHostToHost;
-    copy(dst, to_host ? kHost : device_side(dst), src, from_host ? kHost : device_side(src), count,
-         machine().begin_work(stream));
+    const bool is_pageable = machine().find(dst) == nullptr || machine().find(src) == nullptr;
+    demand(!is_pageable || !machine().stream(stream).capture, "a graph would copy from memory that is not pinned");
+    machine().submit(stream, [=](const CUstream_st& queue) {
+      copy(dst, to_host ? kHost : device_side(dst), src, from_host ? kHost : device_side(src), count, queue);
+    });
   });
 }
 
 cudaError_t cudaMemcpyPeerAsync(void* dst, int dstDevice, const void* src, int srcDevice, size_t count,
                                 cudaStream_t stream) {
-  return call([&] {
-    copy(dst, dstDevice, src, srcDevice, count, machine().begin_work(stream));
+  return runtime_call([&] {
+    CUstream_st& queue = machine().begin_call(stream);
+    copy(dst, dstDevice, src, srcDevice, count, queue);
     const Settings& settings = machine().settings;
-    const bool direct = machine().peers.contains({srcDevice, dstDevice});
-    if (settings.all_copies_between_gpus_are_damaged || (direct && settings.direct_copies_are_damaged)) {
+    const bool pulls_directly = queue.device == dstDevice && machine().peers.contains({dstDevice, srcDevice});
+    queue.hangs = queue.hangs || (pulls_directly && settings.copies_between_gpus_hang);
+    if (settings.all_copies_between_gpus_are_damaged || (pulls_directly && settings.direct_copies_are_damaged)) {
       static_cast<std::byte*>(dst)[count / 2] ^= std::byte{1};
     }
   });
 }
 
 cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
-  return call([&] {
-    machine().use(machine().begin_work(stream), devPtr, static_cast<int64_t>(count), true, "a memset");
-    std::memset(devPtr, value, count);
+  return runtime_call([&] {
+    machine().submit(stream, [=](const CUstream_st& queue) {
+      machine().use(queue, devPtr, static_cast<int64_t>(count), true, "a memset");
+      std::memset(devPtr, value, count);
+    });
   });
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t fn, void* userData) {
-  const cudaError_t status = call([&] { machine().begin_work(stream); });
+  const cudaError_t status = runtime_call([&] { machine().begin_call(stream); });
   if (status != cudaSuccess) return status;
   this_thread().in_host_function = true;
   fn(userData);
