@@ -142,12 +142,12 @@ ClassMap ClassMap::by_colours() const {
   return result;
 }
 
-std::string ClassMap::describe() const {
+std::string ClassMap::describe(size_t most) const {
   std::vector<std::string> parts;
   for (int index = 0; index < classes.size(); ++index)
     parts.push_back(format_labels(classes[index]) + " -> " + name_of(index));
   for (Label label : ignored) parts.push_back(format_label(label) + " ignored");
-  return listing(parts, 32) + (nearest ? " (other values go to the closest)" : "");
+  return listing(parts, most) + (nearest ? " (other values go to the closest)" : "");
 }
 
 std::string ClassMap::serialise() const {

@@ -46,7 +46,7 @@ struct ClassMap {
   ClassMap by_colours() const;
 
   // For people: "0 -> class 0, 127 -> class 1, 255 ignored".
-  std::string describe() const;
+  std::string describe(size_t most = 32) const;
   // For a model's metadata.
   std::string serialise() const;
   static ClassMap deserialise(std::string_view stored);

@@ -1,15 +1,14 @@
 #include "data/cases/dataset.h"
 
+#include <algorithm>
 #include <cmath>
-#include <mutex>
 #include <numeric>
-#include <thread>
 
-#include "data/cases/lru_cache.h"
 #include "data/cases/masks.h"
-#include "data/cases/pairing.h"
+#include "data/formats/cache.h"
 #include "data/sampling/prefetch.h"
 #include "runtime/error.h"
+#include "runtime/host.h"
 #include "runtime/random.h"
 #include "runtime/words.h"
 
@@ -18,141 +17,51 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Of a larger image only the first rows are surveyed; whatever is wrong further on is reported when it is read.
-constexpr int64_t kMostSurveyedElements = int64_t{1} << 26;
 constexpr float kSliver = 0.1F;
 
-struct Sets {
-  ImageSet images;
-  ImageSet targets;
-  std::vector<std::string> warnings;
-};
-
-std::string name_of(const Item& item) {
-  if (item.file.empty()) return text("sample {}", item.page + 1);
-  return item.pages > 1 ? text("{} (page {})", item.file.string(), item.page + 1) : item.file.string();
+DatasetOptions with_cache(DatasetOptions options) {
+  if (!options.cache) options.cache = std::make_shared<Cache>(options.cache_bytes.value_or(default_cache_bytes()));
+  return options;
 }
 
-std::string list_names(const Files& files) {
-  std::vector<std::string> names;
-  for (const fs::path& file : files) names.push_back(file.filename().string());
-  return listing(names, 20);
+void add_by_channel(std::vector<Moments>& all, const std::vector<Moments>& more) {
+  all.resize(std::max(all.size(), more.size()));
+  for (size_t c = 0; c < more.size(); ++c) all[c].add(more[c]);
 }
 
-Files files_at(const fs::path& path) {
-  std::error_code error;
-  if (!fs::exists(path, error)) fail("there is no file or folder '{}'. Check the path.", path.string());
-  return fs::is_directory(path) ? list_image_files(path) : Files{path};
+// Absent rasters count as ones.
+Raster product(const Raster& a, const Raster& b) {
+  if (!a || !b) return a ? a : b;
+  return mapped(joined_channels({a, b}), 1, [](const float* from, float* to, int64_t pixels) {
+    for (int64_t i = 0; i < pixels; ++i) to[i] = from[2 * i] * from[2 * i + 1];
+  });
 }
 
-Pairing pair_files(const fs::path& images, const fs::path& targets, bool masks) {
-  const Files image_files = files_at(images);
-  const Files target_files = files_at(targets);
-  if (!fs::is_directory(images) && !fs::is_directory(targets)) return {.pairs = {{images, targets}}};
-  if (!fs::equivalent(images, targets)) return pair_by_name(image_files, target_files);
-  const auto [plain, marked] = tell_masks_apart(image_files);
-  // Targets that are values may be the images themselves, as for an autoencoder.
-  return pair_by_name(plain, marked.empty() && !masks ? plain : marked);
+Raster resized_to(const Raster& raster, const Shape& extent, Interpolation interpolation) {
+  return raster ? resized(raster, extent, interpolation) : raster;
 }
 
-// A scalar target stands for every sample.
-void match_counts(const ImageSet& images, ImageSet& targets, const Layout& layout) {
-  if (layout.rank == 0) targets.resize(images.size(), Item(targets.front()));
-  if (images.size() == targets.size()) return;
-  const auto source = [](const ImageSet& set) {
-    return set.front().file.empty() ? "the array" : text("'{}'", set.front().file.string());
-  };
-  fail("{} holds {} images, but {} holds {} targets. They are paired one by one, so give as many of each.",
-       source(images), images.size(), source(targets), targets.size());
+Raster weights_in(Image map) {
+  map.full_scale = 1;
+  map.palette.clear();
+  return adapted(map, {.channels = map.is_tensor ? 0 : 1});
 }
 
-ImageSet open_targets(const fs::path& file, const DatasetOptions& options, size_t expected) {
-  if (options.masks) {
-    Layout labels = options.target;
-    labels.channels = 1;
-    if (ImageSet set = open_images(file, labels); set.size() == expected || options.target.channels == 1) return set;
-  }
-  return open_images(file, options.target);
-}
-
-Sets open_pairs(const fs::path& images, const fs::path& targets, const DatasetOptions& options) {
-  const Pairing pairing = pair_files(images, targets, options.masks);
-  std::string lone;
-  if (!pairing.lone_images.empty())
-    lone += text(" Images with no mask ({}): {}.", pairing.lone_images.size(), list_names(pairing.lone_images));
-  if (!pairing.lone_masks.empty())
-    lone += text(" Masks with no image ({}): {}.", pairing.lone_masks.size(), list_names(pairing.lone_masks));
-  if (pairing.pairs.empty() || (!lone.empty() && !options.skip_unpaired)) {
-    fail("there are unpaired files in '{}' and '{}'.{} Give an image and its mask the same name{}.", images.string(),
-         targets.string(), lone, pairing.pairs.empty() ? "" : ", or leave these out with --skip-unpaired");
-  }
-  Sets sets;
-  if (pairing.guessed) {
-    sets.warnings.push_back(
-        text("no image is named like a mask, so the pairs are a guess: '{}' goes with '{}', for example. If that is "
-             "wrong, give an image and its mask the same name.",
-             pairing.pairs.front().first.string(), pairing.pairs.front().second.string()));
-  }
-  if (!lone.empty()) sets.warnings.push_back("unpaired files are left out." + lone);
-  for (const auto& [image_file, target_file] : pairing.pairs) {
-    ImageSet image_items = open_images(image_file, options.input);
-    ImageSet target_items = open_targets(target_file, options, image_items.size());
-    match_counts(image_items, target_items, options.target);
-    std::ranges::move(image_items, std::back_inserter(sets.images));
-    std::ranges::move(target_items, std::back_inserter(sets.targets));
-  }
-  return sets;
-}
-
-class OpenImages {
- public:
-  OpenImages(ImageSet set, int64_t cache_bytes) : set_(std::move(set)), cache_(cache_bytes) {}
-
-  const ImageSet& set() const { return set_; }
-
-  Image open(int64_t index) const {
-    if (const std::lock_guard lock(mutex_); const Image* found = cache_.find(index)) return *found;
-    Image image = set_[index].open();
-    const std::lock_guard lock(mutex_);
-    if (image.held_bytes > 0) cache_.insert(index, image, image.held_bytes + kKiB);
-    return image;
-  }
-
- private:
-  ImageSet set_;
-  mutable std::mutex mutex_;
-  mutable LruCache<int64_t, Image> cache_;
-};
-
+// What is kept of the look at one case.
 struct Findings {
-  Span deep_values;  // Of the images of 16 bits.
-  Span target_values;
+  Survey::Case image;
+  Shape prepared_extent;
+  Levels levels;
+  std::vector<Moments> normalised;
+  Moments targets;
   MaskSurvey masks;
-  bool tensors = false;
-  int64_t image_bytes = 0;
-  int64_t target_bytes = 0;
-  int64_t largest_image_bytes = 0;
-  int64_t largest_target_bytes = 0;
-
-  void add(const Findings& other) {
-    deep_values.add(other.deep_values);
-    target_values.add(other.target_values);
-    masks.add(other.masks);
-    tensors |= other.tensors;
-    image_bytes += other.image_bytes;
-    target_bytes += other.target_bytes;
-    largest_image_bytes = std::max(largest_image_bytes, other.image_bytes);
-    largest_target_bytes = std::max(largest_target_bytes, other.target_bytes);
-  }
+  bool is_deep = false;  // Of 16 bits.
+  bool has_gaps = false;
 };
-
-Raster surveyed_part(const Raster& raster) {
-  const int64_t elements = element_count(raster.shape());
-  if (elements <= kMostSurveyedElements) return raster;
-  return window(raster, {{0, ceil_div(raster.shape().front(), elements / kMostSurveyedElements)}});
-}
 
 }  // namespace
+
+int64_t default_cache_bytes() { return inspect_host().memory_bytes / 4; }
 
 int64_t magnification(const Shape& image, const Shape& target) {
   if (image.size() != target.size() || image.empty()) return 0;
@@ -163,97 +72,202 @@ int64_t magnification(const Shape& image, const Shape& target) {
   return factor;
 }
 
-class Dataset::Pairs {
+Raster prepare_further(const Image& input, int64_t channels, const Shape& extent, const Shape& prepared,
+                       std::optional<float> replace_nan) {
+  Shape size = input.stored.extent();
+  const bool is_image = !size.empty() && size.size() == extent.size();
+  for (size_t axis = 0; is_image && axis < size.size(); ++axis)
+    size[axis] = std::max<int64_t>(1, std::llround(static_cast<double>(size[axis]) * prepared[axis] / extent[axis]));
+  return adapted(input, {.channels = is_image ? channels : 0, .resize = size, .replace_nan = replace_nan});
+}
+
+class Dataset::Cases {
  public:
-  Pairs(Sets sets, DatasetOptions given)
-      : options(std::move(given)),
-        images(std::move(sets.images), options.cache_bytes * 2 / 3),
-        targets(std::move(sets.targets), options.cache_bytes / 3),
-        warnings(std::move(sets.warnings)) {
-    const Findings findings = survey();
-    resident_bytes =
-        std::min(findings.image_bytes, std::max(options.cache_bytes * 2 / 3, findings.largest_image_bytes)) +
-        std::min(findings.target_bytes, std::max(options.cache_bytes / 3, findings.largest_target_bytes));
-    if (options.masks && findings.masks.holds_probabilities()) {
-      probability_scale_ = findings.masks.probability_scale();
-      if (!options.classes.empty() || !options.ignore_label.empty())
-        fail("the masks hold probabilities, and no labels for --classes or --ignore-label. Leave those out.");
-    } else if (options.masks) {
-      map_classes(findings.masks);
+  Cases(std::vector<Case> given, DatasetOptions settings, std::vector<std::string> told)
+      : all(std::move(given)), options(with_cache(std::move(settings))), warnings(std::move(told)) {
+    add_other_files();
+    MaskSurvey masks;
+    Moments deep_values;
+    bool has_gaps = false;
+    Prefetcher<Findings> each([this](int64_t index) { return look_at(all[index]); }, 0, std::ssize(all), threads);
+    for (const Case& one : all) {
+      Findings findings = each.next();
+      masks.add(findings.masks);
+      has_gaps |= findings.has_gaps;
+      if (findings.is_deep) deep_values.add(all_of(findings.image.values));
+      keep(std::move(findings), one.image.is_tensor);
     }
-    warn_of(findings);
+    has_ignored_pixels = has_gaps;
+    if (options.masks) read_masks(masks);
+    if (has_gaps && class_map) count_without_gaps();
+    if (class_map) share_classes();
+    warn(deep_values);
   }
 
-  Sample plain_sample(int64_t index) const {
-    const Image image = images.open(index);
-    Image target = targets.open(index);
-    const Shape& resize = options.preparation.resize;
-    Shape target_extent = target.stored.extent();
-    if (const int64_t factor = magnification(image.stored.extent(), target_extent); factor > 0 && !resize.empty()) {
-      target_extent = resize;
-      for (int64_t& side : target_extent) side *= factor;
+  Sample compact_sample(int64_t index, bool on_own_grid) const {
+    const Case& one = all[index];
+    const Image image = one.image.open();
+    const Shape& prepared = extents[index];
+    Sample result{.input = adapted(image, options.preparation, levels_[index])};
+    for (size_t i = 0; i < one.further.size(); ++i) {
+      const int64_t channels = i < options.further.size() ? options.further[i].layout.channels : 0;
+      result.further.push_back(prepare_further(one.further[i].open(), channels, one.image.extent(), prepared,
+                                               options.preparation.replace_nan));
     }
-    Sample result{.input = adapted(image, options.preparation)};
+
+    Shape extent = one.target.extent();
+    const int64_t factor = magnification(one.image.extent(), extent);
+    if (factor > 0 && !on_own_grid)
+      std::ranges::transform(prepared, extent.begin(), [&](int64_t side) { return side * factor; });
+    const Raster valid = factor > 0 ? resized_to(valid_pixels(image), extent, Interpolation::nearest) : Raster();
+    Image target = options.masks ? as_mask(one.target.open()) : one.target.open();
     if (class_map) {
-      const Raster classes = resized(classes_of(target, *class_map), target_extent, Interpolation::nearest);
-      result.target = one_hot(classes, options.target.channels);
-      if (has_ignored_pixels) result.weight = counted_pixels(classes);
+      result.target = product(resized(classes_of(target, *class_map), extent, Interpolation::nearest), valid);
+      if (has_ignored_pixels) result.weight = counted_pixels(result.target);
     } else {
       if (options.masks) target.full_scale = probability_scale_;
-      result.target = resized(values_as_target(target), target_extent, Interpolation::linear);
+      result.target = resized(adapted(target, as_target(target)), extent, Interpolation::linear);
+      result.weight = product(resized_to(valid_pixels(target), extent, Interpolation::nearest), valid);
+      if (has_ignored_pixels) result.weight = result.weight_or_ones();
     }
+    if (one.weight_map) result.weight_map = resized(weights_in(one.weight_map->open()), extent, Interpolation::linear);
     return result;
   }
 
+  Sample expanded(Sample sample) const {
+    if (!class_map) return sample;
+    if (sample.weight) sample.weight = counted_pixels(sample.target);
+    sample.target = one_hot(sample.target, options.target.channels);
+    return sample;
+  }
+
+  std::vector<Case> all;
   DatasetOptions options;
-  OpenImages images;
-  OpenImages targets;
   std::vector<std::string> warnings;
+  int threads = inspect_host().cores;
+  std::vector<Shape> extents;  // As they are prepared.
+  Survey survey;
+  Task task = Task::values;
   std::optional<ClassMap> class_map;
   std::vector<int64_t> class_pixels;
   bool has_ignored_pixels = false;
-  int64_t resident_bytes = 0;
 
  private:
-  Raster values_as_target(const Image& target) const {
-    return adapted(target, {.channels = target.is_tensor ? 0 : options.target.channels,
-                            .replace_nan = options.preparation.replace_nan});
+  void add_other_files() {
+    if (options.weight_maps.empty() && options.further.empty()) return;
+    ImageSet images;
+    for (const Case& one : all) images.push_back(one.image);
+    if (!options.weight_maps.empty()) {
+      const Layout layout{options.target.rank, options.target.permutation, 1, options.input.axes};
+      ImageSet maps = matching(images, options.weight_maps, layout, options.cache);
+      for (size_t i = 0; i < all.size(); ++i) all[i].weight_map = std::move(maps[i]);
+    }
+    for (const auto& [path, layout] : options.further) {
+      ImageSet inputs = matching(images, path, layout, options.cache);
+      for (size_t i = 0; i < all.size(); ++i) all[i].further.push_back(std::move(inputs[i]));
+    }
   }
 
-  Findings survey() const {
-    const size_t threads = std::clamp(std::thread::hardware_concurrency(), 1U, 8U);
-    Prefetcher<Findings> each([this](int64_t index) { return survey(index); }, 0, std::ssize(images.set()), threads);
-    Findings all;
-    while (!each.done()) all.add(each.next());
-    return all;
+  Preparation as_target(const Image& target) const {
+    return {.channels = target.is_tensor ? 0 : options.target.channels, .replace_nan = options.preparation.replace_nan};
   }
 
-  Findings survey(int64_t index) const {
-    const Image image = images.open(index);
-    const Image target = targets.open(index);
-    const int64_t factor = magnification(image.stored.extent(), target.stored.extent());
+  static void require_sound(const Image& map, const Image& target) {
+    const Raster weights = weights_in(map);
+    if (weights.shape() != with_channels(target.stored.extent(), 1)) {
+      fail("the weight map '{}' has shape {}, but its mask '{}' has size {}. Save one channel of that size.", map.name,
+           to_string(weights.shape()), target.name, to_string(target.stored.extent()));
+    }
+    if (all_of(survey_values(weights)).low < 0)
+      fail("the weight map '{}' holds negative values. Give weights of 0 or more.", map.name);
+  }
+
+  Findings look_at(const Case& one) const {
+    const Preparation& preparation = options.preparation;
+    const Image image = one.image.open();
+    const Image target = options.masks ? as_mask(one.target.open()) : one.target.open();
+    const Shape extent = image.stored.extent();
+    const int64_t factor = magnification(extent, target.stored.extent());
     if (!target.is_tensor && (factor == 0 || (options.masks && factor != 1))) {
       fail("'{}' has size {}, but its image '{}' has {} (height first). Save the two at the same size.", target.name,
-           to_string(target.stored.extent()), image.name, to_string(image.stored.extent()));
+           to_string(target.stored.extent()), image.name, to_string(extent));
     }
-    prepare(image, options.preparation);  // Refuses channels and options that do not fit.
-    Findings findings{.tensors = image.is_tensor, .image_bytes = image.held_bytes, .target_bytes = target.held_bytes};
-    if (image.full_scale == UINT16_MAX || !image.integers) {
-      const Span span = Span::of(surveyed_part(adapted(image, {.replace_nan = options.preparation.replace_nan})));
-      if (image.integers) findings.deep_values = span;
+    // Preparing refuses channels and options that do not fit.
+    Findings findings{
+        .prepared_extent = prepare(image, preparation).extent(),
+        .is_deep = image.full_scale == UINT16_MAX,
+        .has_gaps = image.no_data || (target.no_data && (!options.masks || target.stored.channels() > 1))};
+    findings.image.extent = extent;
+    if (image.placement) findings.image.spacing = image.placement->spacing(extent.size());
+    findings.normalised = findings.image.values = survey_values(measured(image, preparation));
+    findings.levels = find_levels(image, preparation);
+    if (preparation.normalisation.kind == Normalisation::Kind::window) {
+      Preparation unsized = preparation;
+      unsized.resize.clear();
+      unsized.spacing.clear();
+      findings.normalised = survey_values(adapted(image, unsized, findings.levels));
+    } else {
+      for (size_t c = 0; c < findings.levels.scales.size(); ++c)
+        findings.normalised[c] = findings.normalised[c].rescaled(findings.levels.offsets[c], findings.levels.scales[c]);
     }
-    if (options.masks) findings.masks = MaskSurvey(target, options.target.channels);
-    if (!options.masks) findings.target_values = Span::of(surveyed_part(values_as_target(target)));
+    if (options.masks) findings.masks = MaskSurvey(target, options);
+    if (!options.masks) findings.targets = all_of(survey_values(measured(target, as_target(target))));
+    if (one.weight_map) require_sound(one.weight_map->open(), target);
+    for (const Item& input : one.further)
+      survey_values(measured(input.open(), {.replace_nan = preparation.replace_nan}));
     return findings;
   }
 
-  void map_classes(const MaskSurvey& survey) {
-    class_map = survey.class_map(options, warnings);
-    class_pixels = survey.count_pixels(*class_map);
-    has_ignored_pixels = class_pixels.back() > 0;
+  void keep(Findings findings, bool is_tensor) {
+    const Preparation& preparation = options.preparation;
+    add_by_channel(survey.values, findings.image.values);
+    add_by_channel(survey.normalised, findings.normalised);
+    for (size_t c = 0; c < findings.normalised.size() && (!is_tensor || preparation.standardise_tensors); ++c) {
+      const auto given = [c](const std::vector<float>& list, float otherwise) {
+        return list.empty() ? otherwise : list[c % list.size()];
+      };
+      findings.normalised[c] = findings.normalised[c].rescaled(given(preparation.mean, 0), given(preparation.std, 1));
+    }
+    add_by_channel(survey.inputs, findings.normalised);
+    survey.targets.add(findings.targets);
+    survey.cases.push_back(std::move(findings.image));
+    extents.push_back(std::move(findings.prepared_extent));
+    levels_.push_back(std::move(findings.levels));
+  }
+
+  void read_masks(const MaskSurvey& masks) {
+    if (options.target.channels == 0) options.target.channels = masks.likely_channels(options);
+    task = masks.task(options);
+    if (masks.holds_planes(options)) {
+      probability_scale_ = masks.probability_scale();
+      survey.class_shares = masks.plane_shares();
+      if (!options.classes.empty() || !options.ignore_label.empty())
+        fail("the masks hold probabilities, and no labels for --classes or --ignore-label. Leave those out.");
+      return;
+    }
+    class_map = masks.class_map(options, warnings);
+    class_pixels = masks.count_pixels(*class_map);
+  }
+
+  // The masks alone do not know where their images have no value.
+  void count_without_gaps() {
+    std::ranges::fill(class_pixels, 0);
+    for (int64_t index = 0; index < std::ssize(all); ++index) {
+      for_each_class_run(compact_sample(index, true).target, [&](int number, int64_t, int64_t pixels) {
+        (number < 0 ? class_pixels.back() : class_pixels[number]) += pixels;
+      });
+    }
+  }
+
+  void share_classes() {
+    const auto ignored = static_cast<double>(class_pixels.back());
     class_pixels.pop_back();
+    const auto counted = static_cast<double>(std::reduce(class_pixels.begin(), class_pixels.end()));
+    has_ignored_pixels |= ignored > 0;
+    survey.counted_share = counted / (counted + ignored);
     std::vector<std::string> absent;
     for (int index = 0; index < class_pixels.size(); ++index) {
+      survey.class_shares.push_back(static_cast<double>(class_pixels[index]) / std::max(counted, 1.0));
       if (class_pixels[index] == 0) absent.push_back(class_map->name_of(index));
     }
     if (absent.size() + 1 >= class_pixels.size()) {
@@ -264,79 +278,154 @@ class Dataset::Pairs {
     }
   }
 
-  void warn_of(const Findings& findings) {
+  void warn(const Moments& deep) {
     const Preparation& preparation = options.preparation;
-    const auto [low, high] = findings.deep_values;
-    if (low <= high && high - low < kSliver && preparation.std.empty()) {
+    // Values are learnt on the scale of the images: a model that adds to its input must be fed on that scale too.
+    const bool is_scaled = !preparation.std.empty() || preparation.normalisation != Normalisation{};
+    if (options.masks && !is_scaled && deep.count > 0 && deep.high - deep.low < kSliver) {
       warnings.push_back(
           text("the 16-bit images use only a sliver of their range ({:.0f} to {:.0f} of 65535), so the model sees "
-               "little contrast. Try --mean {:.3g} --std {:.3g}.",
-               low * UINT16_MAX, high * UINT16_MAX, (low + high) / 2, std::max((high - low) / 4, 1e-5F)));
+               "little contrast. Try --normalize zscore, or --mean {:.3g} --std {:.3g}.",
+               deep.low * UINT16_MAX, deep.high * UINT16_MAX, deep.mean(), std::max(deep.deviation(), 1e-5)));
     }
-    if (findings.target_values.low == findings.target_values.high && options.target.rank > 0) {
-      warnings.push_back(text("the targets are constant: every value is {}.", findings.target_values.low));
-    }
-    if (findings.tensors && !(preparation.mean.empty() && preparation.std.empty())) {
+    if (survey.targets.low == survey.targets.high && options.target.rank > 0)
+      warnings.push_back(text("the targets are constant: every value is {}.", survey.targets.low));
+    const bool has_tensors = std::ranges::any_of(all, [](const Case& one) { return one.image.is_tensor; });
+    if (has_tensors && !preparation.standardise_tensors && !(preparation.mean.empty() && preparation.std.empty()))
       warnings.emplace_back("arrays are never rescaled, so the mean and the deviation are not applied to them.");
-    }
   }
 
+  std::vector<Levels> levels_;
   float probability_scale_ = 1;
 };
 
+Dataset::Dataset(std::vector<Case> cases, DatasetOptions options, std::vector<std::string> warnings)
+    : cases_(std::make_shared<Cases>(std::move(cases), std::move(options), std::move(warnings))),
+      members_(cases_->all.size()) {
+  std::iota(members_.begin(), members_.end(), 0);
+}
+
+Dataset Dataset::open(const fs::path& images, const fs::path& targets, DatasetOptions options) {
+  std::vector<std::string> warnings;
+  std::vector<Case> cases = open_cases(images, targets, options, warnings);
+  return {std::move(cases), std::move(options), std::move(warnings)};
+}
+
 Dataset::Dataset(const fs::path& images, const fs::path& targets, const DatasetOptions& options)
-    : pairs_(std::make_shared<Pairs>(open_pairs(images, targets, options), options)),
-      members_(pairs_->images.set().size()) {
-  std::iota(members_.begin(), members_.end(), 0);
+    : Dataset(open(images, targets, with_cache(options))) {}
+
+Dataset::Dataset(ImageSet images, ImageSet targets, const DatasetOptions& options)
+    : Dataset(cases_of(std::move(images), std::move(targets)), options) {}
+
+Dataset::Dataset(std::vector<Case> cases, const DatasetOptions& options) : Dataset(std::move(cases), options, {}) {}
+
+const Case& Dataset::at(int64_t index) const { return cases_->all[members_.at(index)]; }
+Shape Dataset::extent(int64_t index) const { return cases_->extents[members_.at(index)]; }
+
+std::vector<double> Dataset::spacing(int64_t index) const {
+  auto [original, spacing, values] = survey().cases[members_.at(index)];
+  for (size_t axis = 0; axis < spacing.size(); ++axis)
+    spacing[axis] *= static_cast<double>(original[axis]) / extent(index)[axis];
+  return spacing;
 }
 
-Dataset::Dataset(ImageSet images, ImageSet targets, const DatasetOptions& options) : members_(images.size()) {
-  check(!images.empty() && !targets.empty(), "a data set of nothing");
-  match_counts(images, targets, options.target);
-  pairs_ = std::make_shared<Pairs>(Sets{std::move(images), std::move(targets)}, options);
-  std::iota(members_.begin(), members_.end(), 0);
-}
-
-std::string Dataset::name(int64_t index) const { return name_of(pairs_->images.set()[members_.at(index)]); }
-
-Shape Dataset::extent(int64_t index) const {
-  const Shape& resize = options().preparation.resize;
-  return resize.empty() ? pairs_->images.set()[members_.at(index)].extent() : resize;
-}
-
-Sample Dataset::sample(int64_t index) const {
-  Sample result = plain_sample(index);
-  result.input = standardise(index, result.input);
+Sample Dataset::compact_sample(int64_t index, bool on_own_grid) const {
+  Sample result = cases_->compact_sample(members_.at(index), on_own_grid);
+  if (change_) result.input = change_(members_[index], result.input);
   return result;
 }
 
-Sample Dataset::plain_sample(int64_t index) const { return pairs_->plain_sample(members_.at(index)); }
+Sample Dataset::compact_sample(int64_t index) const { return compact_sample(index, false); }
+Sample Dataset::plain_sample(int64_t index) const { return cases_->expanded(compact_sample(index)); }
+Sample Dataset::sample(int64_t index) const { return finished(index, compact_sample(index)); }
+Sample Dataset::scoring_sample(int64_t index) const { return finished(index, compact_sample(index, true)); }
 
-Raster Dataset::standardise(int64_t index, const Raster& input) const {
-  return pairs_->images.set()[members_.at(index)].is_tensor ? input : standardised(input, options().preparation);
+Sample Dataset::finished(int64_t index, Sample compact) const {
+  compact.input = standardise(index, compact.input);
+  return cases_->expanded(std::move(compact));
 }
 
-const DatasetOptions& Dataset::options() const { return pairs_->options; }
-const std::optional<ClassMap>& Dataset::class_map() const { return pairs_->class_map; }
-const std::vector<int64_t>& Dataset::class_pixels() const { return pairs_->class_pixels; }
-bool Dataset::has_ignored_pixels() const { return pairs_->has_ignored_pixels; }
-const std::vector<std::string>& Dataset::warnings() const { return pairs_->warnings; }
-int64_t Dataset::resident_bytes() const { return pairs_->resident_bytes; }
+Raster Dataset::standardise(int64_t index, const Raster& input) const {
+  const Preparation& preparation = options().preparation;
+  return at(index).image.is_tensor && !preparation.standardise_tensors ? input : standardised(input, preparation);
+}
 
-std::pair<Dataset, Dataset> Dataset::split(double fraction, uint64_t seed) const {
-  if (!(fraction > 0 && fraction < 1))
-    fail("--val-split is a share between 0 and 1, such as 0.2, and not {}.", fraction);
-  if (size() < 2) fail("one sample cannot be split into training and validation. Add more, or leave --val-split out.");
+const DatasetOptions& Dataset::options() const { return cases_->options; }
+Task Dataset::task() const { return cases_->task; }
+const Survey& Dataset::survey() const { return cases_->survey; }
+const std::optional<ClassMap>& Dataset::class_map() const { return cases_->class_map; }
+const std::vector<int64_t>& Dataset::class_pixels() const { return cases_->class_pixels; }
+bool Dataset::has_ignored_pixels() const { return cases_->has_ignored_pixels; }
+const std::vector<std::string>& Dataset::warnings() const { return cases_->warnings; }
+
+// What is in use was put into the cache last, and so takes no more unless it outgrows that.
+int64_t Dataset::resident_bytes(int64_t samples) const {
+  int64_t total = 0;
+  int64_t largest = 0;
+  for (const Case& one : cases_->all) {
+    ImageSet items = one.further;
+    items.insert(items.end(), {one.image, one.target, one.weight_map.value_or(Item{})});
+    int64_t held = 0;
+    for (const Item& item : items) {
+      total = std::min(total + item.decoded_bytes, int64_t{1} << 60);
+      held += item.block_bytes;
+    }
+    largest = std::max(largest, held);
+  }
+  return std::min(total, std::max(options().cache->limit(), largest * std::max<int64_t>(samples, cases_->threads)));
+}
+
+// In a random order; but the pages of a single file in their own, backwards, since neighbours are much alike.
+Dataset::Groups Dataset::groups(uint64_t seed, bool by_group) const {
   constexpr uint64_t kSplitStream = 0x5b117;
-  std::vector<int64_t> order = members_;
-  std::ranges::sort(order, {}, [&](int64_t member) { return subkey(subkey(seed, kSplitStream), member); });
-  const auto boundary = order.begin() + std::clamp<int64_t>(std::llround(fraction * size()), 1, size() - 1);
+  Groups result;
+  std::map<std::string, size_t> numbers;
+  for (const int64_t member : members_) {
+    const std::string group = by_group ? cases_->all[member].group() : "";
+    const size_t number = group.empty() ? result.size() : numbers.try_emplace(group, result.size()).first->second;
+    result.resize(std::max(result.size(), number + 1));
+    result[number].push_back(member);
+  }
+  std::ranges::sort(result, {}, [&](const auto& group) { return subkey(subkey(seed, kSplitStream), group.front()); });
+  if (result.size() > 1) return result;
+  result.clear();
+  for (auto member = members_.rbegin(); member != members_.rend(); ++member) result.push_back({*member});
+  return result;
+}
+
+std::pair<Dataset, Dataset> Dataset::holding_out(const Groups& groups, Range held) const {
   std::pair parts(*this, *this);
-  parts.first.members_.assign(boundary, order.end());
-  parts.second.members_.assign(order.begin(), boundary);
+  parts.first.members_.clear();
+  parts.second.members_.clear();
+  for (int64_t number = 0; number < std::ssize(groups); ++number) {
+    Dataset& part = number >= held.begin && number < held.end ? parts.second : parts.first;
+    part.members_.insert(part.members_.end(), groups[number].begin(), groups[number].end());
+  }
   std::ranges::sort(parts.first.members_);
   std::ranges::sort(parts.second.members_);
   return parts;
+}
+
+std::pair<Dataset, Dataset> Dataset::split(double fraction, uint64_t seed, bool by_group) const {
+  if (!(fraction > 0 && fraction < 1))
+    fail("--val-split is a share between 0 and 1, such as 0.2, and not {}.", fraction);
+  if (size() < 2) fail("one sample cannot be split into training and validation. Add more, or leave --val-split out.");
+  const Groups all = groups(seed, by_group);
+  return holding_out(all, {0, std::clamp<int64_t>(std::llround(fraction * std::ssize(all)), 1, std::ssize(all) - 1)});
+}
+
+std::pair<Dataset, Dataset> Dataset::fold(int64_t count, int64_t index, uint64_t seed) const {
+  if (count < 2 || index < 0 || index >= count)
+    fail("--folds is at least 2, and --fold runs from 0 to one less than that.");
+  const Groups all = groups(seed, true);
+  if (std::ssize(all) < count) fail("{} files or samples cannot make {} folds. Give fewer --folds.", all.size(), count);
+  return holding_out(all, {index * std::ssize(all) / count, (index + 1) * std::ssize(all) / count});
+}
+
+Dataset Dataset::with_inputs(Change change) const {
+  Dataset result = *this;
+  result.change_ = std::move(change);
+  return result;
 }
 
 }  // namespace ortrain::data

@@ -6,8 +6,8 @@
 
 namespace ortrain::data {
 
-// In lower case, and with each accent as a character of its own, as macOS stores it. Knows Latin, Greek and Cyrillic
-// letters and kana in UTF-8, and leaves all other bytes alone.
+// Without case, and with each accent as a character of its own, as macOS stores it. A name that is not UTF-8 stays as
+// it is.
 std::string folded_name(std::string_view name);
 
 }  // namespace ortrain::data

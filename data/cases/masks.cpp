@@ -1,7 +1,8 @@
 #include "data/cases/masks.h"
 
+#include <algorithm>
 #include <cmath>
-#include <set>
+#include <numeric>
 
 #include "runtime/error.h"
 #include "runtime/words.h"
@@ -16,55 +17,6 @@ constexpr size_t kMostLabels = 70000;  // All that 16 bits hold. A photograph gi
 constexpr int64_t kJpegNoise = 40;     // Labels closer than this are one in a lossy mask.
 
 bool is_colour(Label label) { return label >= kFirstColour; }
-bool is_black_and_white(const Image& mask) {
-  return mask.one_bit && mask.palette.empty() && mask.stored.channels() == 1;
-}
-
-// What the white of a 1-bit mask stands for.
-Label white_of(const ClassMap& map) {
-  if (map.class_of(255) >= 0) return 255;
-  return map.class_of(1) >= 0 ? 1 : map.label_for(static_cast<int>(map.classes.size()) - 1);
-}
-
-// How a pixel of a mask is read as a label.
-class Labeller {
- public:
-  Labeller(const Image& mask, bool palette_colours) : channels_(mask.stored.channels()), full_scale_(mask.full_scale) {
-    // A grey palette is only how BMP and GIF store grey.
-    const std::vector<Colour>& palette = mask.palette;
-    const bool grey = std::ranges::all_of(palette, [](Colour colour) { return label_of(colour) < kFirstColour; });
-    if (palette_colours || (grey && std::ranges::adjacent_find(palette, std::not_equal_to()) != palette.end()))
-      palette_ = palette;
-  }
-
-  Label operator()(const float* pixel) const {
-    if (channels_ == 3 && (pixel[0] != pixel[1] || pixel[1] != pixel[2])) {
-      const auto part = [&](int c) {
-        return static_cast<uint8_t>(std::lround(std::clamp(pixel[c] / full_scale_, 0.F, 1.F) * 255));
-      };
-      return label_of({part(0), part(1), part(2)});
-    }
-    const Label value = std::llround(std::clamp(*pixel, -0x1p39F, 0x1p39F));
-    return value >= 0 && value < std::ssize(palette_) ? label_of(palette_[value]) : value;
-  }
-
- private:
-  int64_t channels_;
-  float full_scale_;
-  std::vector<Colour> palette_;
-};
-
-// Masks are mostly runs of equal pixels, which need one look each.
-template <typename Visit>
-void for_each_equal_run(const float* pixel, int64_t pixels, int64_t channels, const Visit& visit) {
-  for (const float* const end = pixel + pixels * channels; pixel < end;) {
-    const float* next = pixel + channels;
-    while (next < end && *next == *(next - channels)) ++next;
-    const int64_t count = (next - pixel) / channels;
-    visit(pixel, count);
-    pixel += count * channels;
-  }
-}
 
 void tally(Counts& counts, Label label, int64_t pixels, const std::string& file) {
   if (const auto found = counts.find(label); found != counts.end()) {
@@ -151,6 +103,37 @@ std::set<Label> colours_in(const std::map<Label, Label>& palette) {
   return colours;
 }
 
+// Class numbers and one value far from them, such as 255 or -1, which marks the pixels that have no label.
+std::optional<Label> void_among(const std::vector<Label>& labels) {
+  constexpr Label kLeastVoid = 250;
+  if (labels.size() < 2 || std::ranges::any_of(labels, is_colour)) return std::nullopt;
+  const Label most_numbers = std::max<Label>(20, 2 * std::ssize(labels));
+  const Label highest = labels.back();
+  const Label next = labels[labels.size() - 2];
+  if (labels.front() < 0 && labels[1] >= 0 && highest < most_numbers) return labels.front();
+  if (highest >= kLeastVoid && next > 0 && next < std::min(most_numbers, highest - 1)) return highest;
+  return std::nullopt;
+}
+
+// An output whose own value is ignored gets one that no mask has, since results are written with it.
+void keep_apart_from_ignored(ClassMap& map) {
+  for (ClassMap::Class& entry : map.classes) {
+    if (map.class_of(entry.labels.front().begin) != ClassMap::kIgnored) continue;
+    ClassMap exact = map;
+    exact.nearest = false;
+    Label free = std::ssize(map.classes);
+    while (exact.class_of(free) != ClassMap::kUnknown) ++free;
+    entry.labels = {{free, free + 1}};
+  }
+}
+
+void require_apart_from_ignored(const ClassMap& map) {
+  for (int index = 0; index < map.classes.size(); ++index) {
+    if (const Label label = map.label_for(index); map.class_of(label) == ClassMap::kIgnored)
+      fail("{} is both a class in --classes and given to --ignore-label. Leave it out of one.", format_label(label));
+  }
+}
+
 [[noreturn]] void fail_too_many(const Counts& counts, int64_t channels) {
   const auto& [label, count] =
       *std::ranges::min_element(counts, {}, [](const auto& entry) { return entry.second.pixels; });
@@ -164,56 +147,85 @@ std::set<Label> colours_in(const std::map<Label, Label>& palette) {
       count.first_file, channels == 1 ? " ('0,*' makes all but 0 the foreground)" : "");
 }
 
-}  // namespace
-
-Span Span::of(const Raster& raster) {
-  Span span;
-  for_each_piece(whole(raster.shape()), kPiece, [&](const Region& piece) {
-    const Tensor values = raster.read(piece);
-    for (float value : values.floats()) span.add({value, value});
+// Shows `visit` every pixel, equal ones together where that is cheap.
+void for_each_value(const Raster& mask, const std::function<void(const float* pixel, int64_t pixels)>& visit) {
+  if (mask.coding() != Coding{Coding::Type::u8} || mask.channels() != 1) {
+    return for_each_piece(whole(mask.shape()), kPiece, [&](const Region& piece) {
+      const Tensor values = mask.read(piece);
+      for_each_equal_run(values.floats().data(), values.size() / mask.channels(), mask.channels(), visit);
+    });
+  }
+  // Neighbours count in tables of their own, so that equal ones need not wait for each other.
+  std::array<std::array<int64_t, 256>, 4> counts{};
+  std::vector<uint8_t> bytes;
+  for_each_piece(whole(mask.shape()), kPiece, [&](const Region& piece) {
+    bytes.resize(element_count(piece));
+    mask.read_stored(piece, bytes.data());
+    for (size_t i = 0; i < bytes.size(); ++i) ++counts[i % 4][bytes[i]];
   });
-  return span;
+  for (int byte = 0; byte < 256; ++byte) {
+    const auto value = static_cast<float>(byte);
+    const int64_t pixels = counts[0][byte] + counts[1][byte] + counts[2][byte] + counts[3][byte];
+    if (pixels > 0) visit(&value, pixels);
+  }
 }
 
-MaskSurvey::MaskSurvey(const Image& mask, int64_t channels)
+}  // namespace
+
+MaskSurvey::MaskSurvey(const Image& mask, const DatasetOptions& options)
     : tensors_(mask.is_tensor), lossy_(mask.lossy), full_scale_(mask.one_bit ? 255 : mask.full_scale) {
   const int64_t stored = mask.stored.channels();
-  const bool colour = stored == 3 && !mask.is_tensor && (mask.integers || channels != 3);
+  const int64_t channels = options.target.channels == 0 ? stored : options.target.channels;
+  const bool colour = stored == 3 && !mask.is_tensor && ((mask.integers && !mask.is_measurement) || channels != 3);
   if (stored != 1 && stored != channels && !colour) {
     fail("the mask '{}' has {} channels. It needs one with labels, colours, or one for each of the model's {}.",
          mask.name, stored, channels);
   }
   bool labels = stored == 1 || colour;
+  if (stored == channels) planes_.resize(stored);
   const Labeller by_index(mask, false);
   const Labeller by_colour(mask, true);
-  for_each_piece(whole(mask.stored.shape()), kPiece, [&](const Region& piece) {
-    const Tensor values = mask.stored.read(piece);
-    for_each_equal_run(values.floats().data(), values.size() / stored, stored, [&](const float* pixel, int64_t pixels) {
-      for (float value : std::span(pixel, stored)) {
-        if (!std::isfinite(value))
-          fail(
-              "the mask '{}' holds values that are not finite (NaN or infinity). Give those pixels a label, and that "
-              "to --ignore-label.",
-              mask.name);
-        span_.add({value, value});
-        if (value != std::floor(value)) labels = false;
-      }
-      if (!labels) return;
-      if (is_black_and_white(mask) && *pixel == 1) {
-        white_pixels_ += pixels;
-        return;
-      }
-      tally(by_index_, by_index(pixel), pixels, mask.name);
-      tally(by_colour_, by_colour(pixel), pixels, mask.name);
-      if (!mask.palette.empty()) palette_[std::llround(*pixel)] = by_colour(pixel);
-    });
-  });
+  const auto look_at = [&](const float* pixel, int64_t pixels) {
+    for (float value : std::span(pixel, stored)) {
+      if (!std::isfinite(value))
+        fail(
+            "the mask '{}' holds values that are not finite (NaN or infinity). Give those pixels a label, and that "
+            "to --ignore-label.",
+            mask.name);
+      if (value != std::floor(value)) labels = false;
+    }
+    if (mask.no_data && std::count(pixel, pixel + stored, *mask.no_data) == stored) {
+      no_data_.emplace(by_index(pixel), by_colour(pixel));
+    } else {
+      add_to_planes(pixel, pixels);
+    }
+    if (!labels) return;
+    if (is_black_and_white(mask) && *pixel == 1) {
+      white_pixels_ += pixels;
+      return;
+    }
+    tally(by_index_, by_index(pixel), pixels, mask.name);
+    tally(by_colour_, by_colour(pixel), pixels, mask.name);
+    if (!mask.palette.empty()) palette_[std::llround(*pixel)] = by_colour(pixel);
+  };
+  for_each_value(mask.stored, look_at);
   if (labels) return;
   if (stored != channels) {
     fail("the mask '{}' holds fractions, but the model has {} classes. Give whole labels, or a channel for each class.",
          mask.name, channels);
   }
   probabilities_in_ = mask.name;
+}
+
+void MaskSurvey::add_to_planes(const float* pixel, int64_t pixels) {
+  const auto count = static_cast<double>(pixels);
+  float sum = 0;
+  for (size_t c = 0; c < planes_.size(); ++c) {
+    planes_[c].add({pixel[c], pixel[c], count, pixel[c] * count});
+    has_mixed_levels_ |= pixel[c] != 0 && pixel[c] != UINT8_MAX;
+    sum += pixel[c];
+  }
+  sums_.add({sum, sum, count, sum * count});
 }
 
 void MaskSurvey::add(const MaskSurvey& other) {
@@ -225,19 +237,105 @@ void MaskSurvey::add(const MaskSurvey& other) {
   tensors_ |= other.tensors_;
   lossy_ |= other.lossy_;
   if (probabilities_in_.empty()) probabilities_in_ = other.probabilities_in_;
-  span_.add(other.span_);
+  no_data_.insert(other.no_data_.begin(), other.no_data_.end());
+  planes_.resize(std::max(planes_.size(), other.planes_.size()));
+  for (size_t c = 0; c < other.planes_.size(); ++c) planes_[c].add(other.planes_[c]);
+  sums_.add(other.sums_);
+  has_mixed_levels_ |= other.has_mixed_levels_;
   full_scale_ = std::max(full_scale_, other.full_scale_);
 }
 
+int64_t MaskSurvey::likely_channels(const DatasetOptions& options) const {
+  if (!probabilities_in_.empty()) return std::ssize(planes_);
+  ClassMap map = given_map(options);
+  ignore_no_data(map);
+  auto classes = std::ssize(map.classes);
+  if (classes == 0) {
+    Counts found = counts(map.palette_colours);
+    std::erase_if(found, [&](const auto& entry) { return map.class_of(entry.first) == ClassMap::kIgnored; });
+    const bool is_noisy = lossy_ || looks_smoothed(found, full_scale_);
+    const std::vector<Label> labels = is_noisy ? peaks(found, lossy_ ? SIZE_MAX : 2) : labels_of(found);
+    classes = std::ssize(labels);
+    // Class numbers keep their meaning though some do not occur.
+    if (classes > 2 && !is_noisy && labels.front() >= 0 && labels.back() < 2 * classes) classes = labels.back() + 1;
+  }
+  return classes <= 2 ? 1 : classes;
+}
+
+bool MaskSurvey::holds_planes(const DatasetOptions& options) const {
+  if (!probabilities_in_.empty()) return true;
+  // Red, green and blue, each fully on or off, in more ways than three classes have.
+  const bool are_colours =
+      planes_.size() == 3 && !has_mixed_levels_ && options.classes.empty() && options.ignore_label.empty();
+  return are_colours &&
+         (options.task == Task::labels || (options.head == Activation::sigmoid && by_colour_.size() > 3));
+}
+
+Task MaskSurvey::task(const DatasetOptions& options) const {
+  constexpr float kRounding = 0.02F;
+  if (!holds_planes(options) || planes_.size() == 1) return Task::classes;
+  const bool overlap = sums_.high > (1 + kRounding) * probability_scale();
+  const bool fill = sums_.low >= (1 - kRounding) * probability_scale();
+  if (overlap && options.head == Activation::softmax) {
+    fail(
+        "the channels of masks such as '{}' overlap, so they are independent labels, but the model ends in a Softmax, "
+        "which gives each pixel one class. Export it with a Sigmoid or with neither.",
+        probabilities_in_);
+  }
+  if (overlap || options.head == Activation::sigmoid || options.task == Task::labels) return Task::labels;
+  return fill || options.head == Activation::softmax || options.task == Task::classes ? Task::classes : Task::labels;
+}
+
 float MaskSurvey::probability_scale() const {
-  if (span_.low < 0 || span_.high > full_scale_) {
+  const Moments all = all_of(planes_);
+  const float full_scale = has_mixed_levels_ ? full_scale_ : UINT8_MAX;
+  if (all.low < 0 || all.high > full_scale) {
     fail(
         "targets such as '{}' are no labels, and with values from {} to {} no probabilities either. For such values "
-        "use "
-        "--loss mse or l1.",
-        probabilities_in_, span_.low, span_.high);
+        "use --loss mse or l1.",
+        probabilities_in_, all.low, all.high);
   }
-  return span_.high <= 1 ? 1 : full_scale_;
+  return all.high <= 1 ? 1 : full_scale;
+}
+
+std::vector<double> MaskSurvey::plane_shares() const {
+  std::vector<double> shares;
+  for (const Moments& plane : planes_) shares.push_back(plane.mean() / probability_scale());
+  if (shares.size() == 1) shares.insert(shares.begin(), 1 - shares.front());
+  return shares;
+}
+
+// Programs often copy an image's no-data value to its mask, where it then is the background or the foreground.
+void MaskSurvey::ignore_no_data(ClassMap& map) const {
+  for (const auto& [index, colour] : no_data_) {
+    const Label label = map.palette_colours ? colour : index;
+    ClassMap exact = map;
+    exact.nearest = false;
+    if (exact.class_of(label) != ClassMap::kUnknown) continue;
+    if (map.classes.empty() && (label == 0 || counts(map.palette_colours).size() <= 2)) {
+      fail(
+          "'{0}' declares {1} as no-data, but that may as well be a class. Give --ignore-label {1} if those pixels "
+          "have "
+          "no label, or else list the values of all classes with --classes.",
+          counts(map.palette_colours).at(label).first_file, format_label(label));
+    }
+    map.ignored.push_back(label);
+  }
+}
+
+void MaskSurvey::require_not_ruined(const ClassMap& map) const {
+  const Counts& found = counts(map.palette_colours);
+  if (!lossy_ || found.size() < 2) return;
+  bool too_close = std::ranges::all_of(labels_of(found), [](Label label) { return distance(label, 0) <= kJpegNoise; });
+  for (int a = 0; a < map.classes.size(); ++a) {
+    for (int b = 0; b < a; ++b) too_close |= distance(map.label_for(a), map.label_for(b)) <= kJpegNoise;
+  }
+  if (too_close) {
+    fail(
+        "masks such as '{}' were saved as JPEG, which is lossy, and their labels are closer than its noise, so they "
+        "cannot be told apart. Save them again from the originals, as PNG.",
+        found.begin()->second.first_file);
+  }
 }
 
 // Whether these masks have the colours of the palette that the map was made from, so that those say what is what.
@@ -273,10 +371,17 @@ ClassMap MaskSurvey::class_map(const DatasetOptions& options, std::vector<std::s
   const size_t classes = std::max<int64_t>(2, channels);
   const bool is_listed = !options.classes.empty();
   ClassMap map = given_map(options);
+  if (is_listed) require_apart_from_ignored(map);
+  ignore_no_data(map);
+  require_not_ruined(map);
   const Counts& found = counts(map.palette_colours);
   const bool has_edges = looks_smoothed(found, full_scale_) || (map.nearest && found.size() > classes);
   map.nearest = lossy_ || (classes == 2 && !is_listed && has_edges);
-  if (map.classes.empty()) map = inferred(map, channels, warnings);
+  if (map.classes.empty()) {
+    map = inferred(map, channels, warnings);
+    keep_apart_from_ignored(map);
+    require_not_ruined(map);
+  }
   if (map.classes.size() != classes) {
     fail("--classes lists {} classes, but the model has {}. Join values of one class with +, as in 0,1+2.",
          map.classes.size(), classes);
@@ -323,6 +428,12 @@ ClassMap MaskSurvey::inferred(ClassMap map, int64_t channels, std::vector<std::s
     map.classes = ClassMap::plain(classes).classes;
     return map;
   }
+  if (const std::optional<Label> label = map.nearest ? std::nullopt : void_among(labels)) {
+    fail(
+        "the masks hold the values {0}, of which {1} looks like a mark for pixels with no label. If it is, give "
+        "--ignore-label={1}. If it is a class, list the value of every class with --classes.",
+        list_labels(found), *label);
+  }
   if (labels.size() < classes) {
     fail(
         "the masks hold only {} values ({}) for the model's {} classes, and they are not class numbers, so it is "
@@ -343,38 +454,6 @@ std::vector<int64_t> MaskSurvey::count_pixels(const ClassMap& map) const {
   const int white = map.class_of(white_of(map));
   (white < 0 ? pixels.back() : pixels[white]) += white_pixels_;
   return pixels;
-}
-
-Raster classes_of(const Image& mask, const ClassMap& map) {
-  const std::optional<Label> white = is_black_and_white(mask) ? std::optional(white_of(map)) : std::nullopt;
-  return mapped(
-      mask.stored, 1,
-      [map, white, labeller = Labeller(mask, map.palette_colours), channels = mask.stored.channels(), name = mask.name](
-          const float* from, float* to, int64_t pixels) {
-        for_each_equal_run(from, pixels, channels, [&](const float* pixel, int64_t count) {
-          const int index = map.class_of(white && *pixel == 1 ? *white : labeller(pixel));
-          if (index == ClassMap::kUnknown) {
-            fail("the mask '{}' holds the value {}, which belongs to no class. If the file has changed, start again.",
-                 name, format_label(labeller(pixel)));
-          }
-          to = std::fill_n(to, count, index);
-        });
-      });
-}
-
-Raster one_hot(const Raster& classes, int64_t channels) {
-  return mapped(classes, channels, [channels](const float* from, float* to, int64_t pixels) {
-    const int64_t first = channels == 1 ? 1 : 0;
-    for (int64_t i = 0; i < pixels; ++i) {
-      for (int64_t c = 0; c < channels; ++c) *to++ = from[i] == first + c ? 1 : 0;
-    }
-  });
-}
-
-Raster counted_pixels(const Raster& classes) {
-  return mapped(classes, 1, [](const float* from, float* to, int64_t pixels) {
-    for (int64_t i = 0; i < pixels; ++i) to[i] = from[i] >= 0 ? 1 : 0;
-  });
 }
 
 }  // namespace ortrain::data

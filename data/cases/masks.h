@@ -1,33 +1,29 @@
-// What the masks of a set hold, the class map that follows from it, and masks as a model's targets.
+// What the masks of a set hold, and the task and the class map that follow from it.
 #pragma once
 
-#include <algorithm>
-#include <limits>
+#include <set>
 
 #include "data/cases/dataset.h"
+#include "data/cases/targets.h"
 
 namespace ortrain::data {
-
-// The lowest and the highest of some values.
-struct Span {
-  float low = std::numeric_limits<float>::infinity();
-  float high = -std::numeric_limits<float>::infinity();
-
-  void add(const Span& other) { *this = {std::min(low, other.low), std::max(high, other.high)}; }
-  static Span of(const Raster& raster);
-};
 
 class MaskSurvey {
  public:
   MaskSurvey() = default;
-  // Of one mask, for a model with `channels` outputs.
-  MaskSurvey(const Image& mask, int64_t channels);
+  // Of one mask, after as_mask().
+  MaskSurvey(const Image& mask, const DatasetOptions& options);
   void add(const MaskSurvey& other);
 
-  // Whether the masks hold a share for each class, and no labels.
-  bool holds_probabilities() const { return !probabilities_in_.empty(); }
-  // What probabilities are divided by.
+  // How many outputs a model for these masks would have.
+  int64_t likely_channels(const DatasetOptions& options) const;
+  Task task(const DatasetOptions& options) const;
+
+  // Whether the masks hold a share for each of the model's outputs, and no labels.
+  bool holds_planes(const DatasetOptions& options) const;
+  // What those are divided by, and their means.
   float probability_scale() const;
+  std::vector<double> plane_shares() const;
 
   // From the options if they give one for as many classes, and then any other label is an Error. Else from the labels
   // found.
@@ -43,6 +39,9 @@ class MaskSurvey {
 
  private:
   const Counts& counts(bool palette_colours) const { return palette_colours ? by_colour_ : by_index_; }
+  void add_to_planes(const float* pixel, int64_t pixels);
+  void ignore_no_data(ClassMap& map) const;
+  void require_not_ruined(const ClassMap& map) const;
   ClassMap given_map(const DatasetOptions& options) const;
   bool shows_palette_of(const ClassMap& map) const;
   ClassMap inferred(ClassMap map, int64_t channels, std::vector<std::string>& warnings) const;
@@ -54,15 +53,12 @@ class MaskSurvey {
   bool tensors_ = false;
   bool palettes_differ_ = false;
   bool lossy_ = false;
-  std::string probabilities_in_;  // The first such file.
-  Span span_;
+  std::string probabilities_in_;               // The first such file.
+  std::set<std::pair<Label, Label>> no_data_;  // The labels that files declare so, by index and by colour.
+  std::vector<Moments> planes_;
+  Moments sums_;                   // Of each pixel's channels.
+  bool has_mixed_levels_ = false;  // Some value is neither 0 nor the largest.
   float full_scale_ = 1;
 };
-
-// One channel that holds the class of each pixel, or ClassMap::kIgnored.
-Raster classes_of(const Image& mask, const ClassMap& map);
-// These turn classes into Sample::target and Sample::weight.
-Raster one_hot(const Raster& classes, int64_t channels);
-Raster counted_pixels(const Raster& classes);
 
 }  // namespace ortrain::data

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "data/cases/folded_name.h"
-#include "data/cases/image_set.h"
 #include "runtime/error.h"
 #include "runtime/words.h"
 
@@ -14,17 +13,41 @@ namespace {
 using Words = std::vector<std::string>;
 using Keys = std::vector<Words>;
 
-constexpr std::string_view kMaskWords[] = {"mask",         "masks",      "msk",         "label",  "labels",
-                                           "lbl",          "gt",         "groundtruth", "truth",  "seg",
-                                           "segmentation", "annotation", "ann",         "target", "clean"};
+constexpr std::string_view kMaskWords[] = {"mask", "masks",       "msk",   "label",       "labels",       "lbl",
+                                           "gt",   "groundtruth", "truth", "seg",         "segmentation", "annotation",
+                                           "ann",  "target",      "clean", "annotations", "targets"};
+constexpr std::string_view kOtherWords[] = {"weight", "weights"};
+// Cityscapes ships these for each image; the first that is there holds its classes.
+constexpr std::string_view kCityscapesMasks[] = {"_labeltrainids", "_labelids", "_color", "_instanceids"};
 constexpr std::string_view kImageWords[] = {"image", "images", "img", "im", "input", "raw", "volume", "noisy"};
 
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 bool is_number(const std::string& word) { return is_digit(word.front()); }
-bool is_mask_word(const std::string& word) { return std::ranges::count(kMaskWords, word) > 0; }
-bool is_role(const std::string& word) { return is_mask_word(word) || std::ranges::count(kImageWords, word) > 0; }
+bool is_role(const std::string& word) {
+  return is_mask_word(word) || std::ranges::count(kImageWords, word) > 0 || std::ranges::count(kOtherWords, word) > 0;
+}
 
-std::string name_of(const std::filesystem::path& file) { return folded_name(stem_of(file)); }
+std::string name_of(const std::filesystem::path& file) {
+  std::string name = folded_name((file.parent_path() / stem_of(file)).string());
+  for (const char* ending : {"_leftimg8bit", "_gtfine_", "_gtcoarse_"})
+    name.resize(std::min(name.size(), name.rfind(ending)));
+  return name;
+}
+
+std::string name_without_folder(const std::filesystem::path& file) { return name_of(file.filename()); }
+
+Files without_other_renderings(Files masks) {
+  const auto rank_of = [](const std::filesystem::path& file) {
+    const std::string stem = folded_name(stem_of(file));
+    const auto* kind =
+        std::ranges::find_if(kCityscapesMasks, [&](std::string_view ending) { return stem.ends_with(ending); });
+    return stem.find("_gt") == std::string::npos || kind == std::end(kCityscapesMasks) ? -1 : kind - kCityscapesMasks;
+  };
+  int64_t best = std::ssize(kCityscapesMasks);
+  for (const auto& file : masks) best = rank_of(file) < 0 ? best : std::min(best, rank_of(file));
+  std::erase_if(masks, [&](const std::filesystem::path& file) { return rank_of(file) > best; });
+  return masks;
+}
 
 // The ending is nnU-Net's mark of the first channel, but may as well be the number of a first frame.
 std::string name_without_channel(const std::filesystem::path& file) {
@@ -41,7 +64,7 @@ Words words_of(const std::string& name) {
   Words words;
   bool apart = true;
   for (char letter : name) {
-    if (std::string_view("_-. ()[]").find(letter) != std::string_view::npos) {
+    if (std::string_view("_-. ()[]/").find(letter) != std::string_view::npos) {
       apart = true;
       continue;
     }
@@ -145,11 +168,17 @@ int64_t exactness(const std::filesystem::path& file) {
 
 }  // namespace
 
-Pairing pair_by_name(const Files& images, const Files& masks) {
+bool is_mask_word(const std::string& word) { return std::ranges::count(kMaskWords, word) > 0; }
+
+Pairing pair_by_name(const Files& images, const Files& all_masks) {
+  const Files masks = without_other_renderings(all_masks);
   Matcher matcher(images, masks);
   matcher.match(keys_of(images, name_of, whole_name), keys_of(masks, name_of, whole_name));
   for (const auto name : {name_of, name_without_channel})
     matcher.match(keys_of(images, name, without_roles), keys_of(masks, name, without_roles));
+  if (matcher.result().pairs.empty())
+    matcher.match(keys_of(images, name_without_folder, without_roles),
+                  keys_of(masks, name_without_folder, without_roles));
   if (!matcher.result().pairs.empty() || images.empty() || masks.empty()) return matcher.result();
 
   for (const auto name : {name_of, name_without_channel}) {

@@ -70,12 +70,12 @@ uint8_t field(uint64_t pixel, uint32_t mask) {
   return mask == 0 ? 0 : static_cast<uint8_t>(((pixel & mask) * 255 + mask / 2) / mask);
 }
 
-void read_rows(const InputFile& file, const Header& header, Pixels& pixels) {
+void read_rows(const InputFile& file, const Header& header, Block& pixels) {
   const int64_t stride = ceil_div(header.width * header.bits, 32) * 4;
   std::string row(ceil_div(header.width * header.bits, 8), '\0');
   for (int64_t y = 0; y < header.height; ++y) {
     file.read(header.data_offset + y * stride, row.data(), static_cast<int64_t>(row.size()));
-    uint8_t* to = pixels.row(header.row_of(y));
+    uint8_t* to = pixels.data() + header.row_of(y) * (pixels.size() / header.height);
     for (int64_t x = 0; x < header.width; ++x) {
       if (header.bits <= 8) {
         *to++ = packed_index(row, x, header.bits);
@@ -87,7 +87,7 @@ void read_rows(const InputFile& file, const Header& header, Pixels& pixels) {
   }
 }
 
-void read_runs(const std::filesystem::path& path, std::string_view bytes, const Header& header, Pixels& pixels) {
+void read_runs(const std::filesystem::path& path, std::string_view bytes, const Header& header, Block& pixels) {
   enum Escape { kEndOfRow, kEndOfImage, kMove };
   size_t at = header.data_offset;
   const auto take = [&](size_t count) {
@@ -98,7 +98,7 @@ void read_runs(const std::filesystem::path& path, std::string_view bytes, const 
   int64_t x = 0;
   int64_t y = 0;
   const auto put = [&](uint8_t index) {
-    if (x < header.width) pixels.row(header.row_of(y))[x++] = index;
+    if (x < header.width) pixels.data()[header.row_of(y) * header.width + x++] = index;
   };
   while (y < header.height) {
     if (const int count = next(); count > 0) {
@@ -123,20 +123,23 @@ void read_runs(const std::filesystem::path& path, std::string_view bytes, const 
 
 }  // namespace
 
-Image read_bmp(const std::filesystem::path& path, const ReadOptions& options) {
-  const InputFile file(path);
-  const Header header = parse_header(file.first_bytes(kMostHeaderBytes));
+std::vector<Stack> read_bmp(const std::filesystem::path& path, const ReadOptions& options) {
+  const Header header = parse_header(InputFile(path).first_bytes(kMostHeaderBytes));
   if (!header.is_supported()) {
     fail("'{}' is damaged, or a rare kind of BMP ({} bits, compression {}). Convert it to PNG.", path.string(),
          header.bits, header.compression);
   }
   const Shape shape = {header.height, header.width, header.bits <= 8 ? 1 : 3};
-  Pixels::require_plausible(path, shape, static_cast<double>(header.bits) / shape[2],
-                            header.has_runs() ? kBestRunLengthRatio : 1);
-  if (options.header_only) return {.stored = constant(shape, 0)};
-  Pixels pixels(shape, {});
-  header.has_runs() ? read_runs(path, file.first_bytes(file.size()), header, pixels) : read_rows(file, header, pixels);
-  return {.stored = pixels.raster(), .full_scale = 255, .palette = header.palette, .held_bytes = pixels.bytes()};
+  require_plausible(path, shape, static_cast<double>(header.bits) / shape[2],
+                    header.has_runs() ? kBestRunLengthRatio : 1);
+  const auto decode = [=] {
+    const InputFile file(path);
+    Block pixels(element_count(shape));
+    header.has_runs() ? read_runs(path, file.first_bytes(file.size()), header, pixels)
+                      : read_rows(file, header, pixels);
+    return pixels;
+  };
+  return {stack_of({.full_scale = 255, .palette = header.palette}, {shape, {Coding::Type::u8}, decode}, options)};
 }
 
 }  // namespace ortrain::data

@@ -13,6 +13,13 @@ struct Picture {
   NumberType type;
   std::vector<Colour> palette;
   std::shared_ptr<const WorldPlace> placement;
+  int64_t frames = 1;  // The pages are so many volumes, one after another in time.
+  bool is_colour = false;
+  bool is_labels = false;  // Values may not be averaged.
+  std::optional<float> no_data;
+
+  int64_t pixel_bytes() const { return shape[3] * type.bytes; }
+  bool lies_on_a_map() const { return placement && !placement->geo_tags.empty(); }
 };
 
 // Gives the packed bytes of a region of the picture that has all channels.
@@ -34,17 +41,30 @@ std::unique_ptr<Encoder> jpeg_encoder(AtomicFile& file, const Picture& picture);
 std::unique_ptr<Encoder> tiff_encoder(AtomicFile& file, const Picture& picture);
 std::unique_ptr<Encoder> nifti_encoder(AtomicFile& file, const Picture& picture, bool compressed);
 
+// These formats hold a pyramid, and so are written when the picture is whole. The first level is the picture itself,
+// and each further one has half the rows and columns, rounded up.
+struct Level {
+  Shape shape;
+  Fetch fetch;
+};
+void write_cloud_optimised_tiff(AtomicFile& file, const Picture& picture, const std::vector<Level>& levels);
+void write_ome_tiff(AtomicFile& file, const Picture& picture, const std::vector<Level>& levels);
+// It replaces an earlier result, and nothing else.
+void write_ome_zarr(const std::filesystem::path& path, const Picture& picture, const std::vector<Level>& levels);
+void require_room_for_store(const std::filesystem::path& path);
+
+// OME's description of a TIFF with so many of the picture's channels in each page.
+std::string ome_xml(const Picture& picture, int64_t samples);
+
+// Of packed pixels, the channels in `wanted`.
+std::vector<uint8_t> some_channels(std::span<const uint8_t> pixels, const Picture& picture, Range wanted);
+
 // A small picture as the content of a PNG file.
 std::string png_bytes(const std::vector<Colour>& pixels, int64_t width);
 
 // The header of a .npy file of float32.
 std::string npy_header(const Shape& shape);
 
-inline void for_each_row(const Region& band, const Fetch& fetch, const std::function<void(std::span<uint8_t>)>& visit) {
-  for (int64_t y = band[1].begin; y < band[1].end; ++y) {
-    std::vector<uint8_t> row = fetch({band[0], {y, y + 1}, band[2], band[3]});
-    visit(row);
-  }
-}
+void for_each_row(const Region& band, const Fetch& fetch, const std::function<void(std::span<uint8_t>)>& visit);
 
 }  // namespace ortrain::data

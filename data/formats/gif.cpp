@@ -14,34 +14,74 @@ constexpr double kBestLzwRatio = 4096;
   fail_damaged(path, cause != nullptr ? cause : "it holds no picture");
 }
 
+// Reads as far as the first frame's pixels.
+class GifReader {
+ public:
+  explicit GifReader(const std::filesystem::path& path) : path_(path) {
+    int error = 0;
+    gif_.reset(DGifOpenFileName(path.c_str(), &error));
+    if (!gif_) fail_with(path, error);
+    require_plausible(path, shape(), 8, kBestLzwRatio);
+    for (GifRecordType record = next_record(); record != IMAGE_DESC_RECORD_TYPE; record = next_record()) {
+      int code = 0;
+      GifByteType* extension = nullptr;
+      require(record == EXTENSION_RECORD_TYPE ? DGifGetExtension(gif_.get(), &code, &extension) : GIF_ERROR);
+      while (extension != nullptr) require(DGifGetExtensionNext(gif_.get(), &extension));
+    }
+    require(DGifGetImageDesc(gif_.get()));
+  }
+
+  Shape shape() const { return {gif_->SHeight, gif_->SWidth, 1}; }
+
+  std::vector<Colour> palette() const {
+    std::vector<Colour> colours;
+    if (const ColorMapObject* map = gif_->Image.ColorMap != nullptr ? gif_->Image.ColorMap : gif_->SColorMap) {
+      for (const GifColorType& entry : std::span(map->Colors, map->ColorCount))
+        colours.push_back({entry.Red, entry.Green, entry.Blue});
+    }
+    return colours;
+  }
+
+  Block decode(const Shape& screen) {
+    Block pixels(element_count(screen));
+    std::fill_n(pixels.data(), pixels.size(), gif_->SBackGroundColor);
+    const GifImageDesc& frame = gif_->Image;
+    std::vector<GifPixelType> line(frame.Width);
+    using Passes = std::vector<std::pair<int, int>>;
+    for (const auto& [first, step] : frame.Interlace ? Passes{{0, 8}, {4, 8}, {2, 4}, {1, 2}} : Passes{{0, 1}}) {
+      for (int y = frame.Top + first; y < frame.Top + frame.Height; y += step) {
+        require(DGifGetLine(gif_.get(), line.data(), frame.Width));
+        const Region row = {{y, y + 1}, {frame.Left, frame.Left + frame.Width}, {0, 1}};
+        copy_box(intersect(row, whole(screen)), line.data(), row, pixels.data(), whole(screen), 1);
+      }
+    }
+    return pixels;
+  }
+
+ private:
+  void require(int status) const {
+    if (status != GIF_OK) fail_with(path_, gif_->Error);
+  }
+
+  GifRecordType next_record() const {
+    GifRecordType record = UNDEFINED_RECORD_TYPE;
+    require(DGifGetRecordType(gif_.get(), &record));
+    return record;
+  }
+
+  std::filesystem::path path_;
+  std::unique_ptr<GifFileType, void (*)(GifFileType*)> gif_{nullptr,
+                                                            [](GifFileType* file) { DGifCloseFile(file, nullptr); }};
+};
+
 }  // namespace
 
 // Of an animation, the first frame.
-Image read_gif(const std::filesystem::path& path, const ReadOptions& options) {
-  int error = 0;
-  const std::unique_ptr<GifFileType, void (*)(GifFileType*)> gif(
-      DGifOpenFileName(path.c_str(), &error), [](GifFileType* file) { DGifCloseFile(file, nullptr); });
-  if (!gif) fail_with(path, error);
-  const Shape shape = {gif->SHeight, gif->SWidth, 1};
-  Pixels::require_plausible(path, shape, 8, kBestLzwRatio);
-  if (options.header_only) return {.stored = constant(shape, 0)};
-  if (DGifSlurp(gif.get()) != GIF_OK || gif->ImageCount < 1) fail_with(path, gif->Error);
-
-  const SavedImage& frame = gif->SavedImages[0];
-  const GifImageDesc& place = frame.ImageDesc;
-  const Region covered = {{place.Top, place.Top + place.Height}, {place.Left, place.Left + place.Width}};
-  const Region screen = whole({shape[0], shape[1]});
-  Pixels pixels(shape, {});
-  std::fill_n(pixels.row(0), pixels.bytes(), gif->SBackGroundColor);
-  copy_box(intersect(covered, screen), frame.RasterBits, covered, pixels.row(0), screen, 1);
-
-  Image image{.stored = pixels.raster(), .full_scale = 255, .held_bytes = pixels.bytes()};
-  if (const ColorMapObject* map = place.ColorMap != nullptr ? place.ColorMap : gif->SColorMap) {
-    for (const GifColorType& entry : std::span(map->Colors, map->ColorCount)) {
-      image.palette.push_back({entry.Red, entry.Green, entry.Blue});
-    }
-  }
-  return image;
+std::vector<Stack> read_gif(const std::filesystem::path& path, const ReadOptions& options) {
+  const GifReader header(path);
+  const auto decode = [path, shape = header.shape()] { return GifReader(path).decode(shape); };
+  return {stack_of({.full_scale = 255, .palette = header.palette()}, {header.shape(), {Coding::Type::u8}, decode},
+                   options)};
 }
 
 }  // namespace ortrain::data

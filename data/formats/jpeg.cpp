@@ -4,6 +4,8 @@
 #include <jerror.h>
 // clang-format on
 
+#include <algorithm>
+
 #include "data/formats/encoders.h"
 #include "data/formats/guard.h"
 #include "data/formats/readers.h"
@@ -39,15 +41,6 @@ jpeg_error_mgr strict_errors() {
   return errors;
 }
 
-Raster cmyk_to_rgb(const Raster& inks, bool inverted) {
-  return mapped(inks, 3, [inverted](const float* from, float* to, int64_t pixels) {
-    const auto light = [inverted](float ink) { return inverted ? ink : 255 - ink; };
-    for (int64_t i = 0; i < pixels; ++i, from += 4) {
-      for (int c = 0; c < 3; ++c) *to++ = light(from[c]) * light(from[3]) / 255;
-    }
-  });
-}
-
 class JpegReader {
  public:
   explicit JpegReader(const std::filesystem::path& path)
@@ -58,7 +51,8 @@ class JpegReader {
   }
   ~JpegReader() { jpeg_destroy_decompress(&codec_); }
 
-  Image read(const ReadOptions& options) {
+  // Gives the shape, which has three channels for CMYK.
+  Shape read_header() {
     call([&] {
       jpeg_create_decompress(&codec_);
       jpeg_stdio_src(&codec_, stream_.get());
@@ -70,29 +64,30 @@ class JpegReader {
       fail("'{}' is a JPEG of {} bits, and only 8 are read. Convert it to PNG or TIFF.", path_.string(),
            codec_.data_precision);
     }
-    const Shape shape = {codec_.output_height, codec_.output_width, codec_.output_components};
-    Pixels::require_plausible(path_, shape, 8, kBestJpegRatio);
-    Image image{.stored = constant(shape, 0), .full_scale = 255, .lossy = true};
-    if (!options.header_only) {
-      Pixels pixels(shape, {});
-      call([&] {
-        jpeg_start_decompress(&codec_);
-        while (codec_.output_scanline < codec_.output_height) {
-          uint8_t* row = pixels.row(codec_.output_scanline);
-          jpeg_read_scanlines(&codec_, &row, 1);
-        }
-      });
-      image.stored = pixels.raster();
-      image.held_bytes = pixels.bytes();
-    }
-    if (codec_.out_color_space == JCS_CMYK) image.stored = cmyk_to_rgb(image.stored, codec_.saw_Adobe_marker != 0);
-    image.stored = upright(image.stored, orientation());
-    return image;
+    return {codec_.output_height, codec_.output_width, is_cmyk() ? 3 : codec_.output_components};
   }
 
- private:
-  void call(const std::function<void()>& calls) {
-    if (!guard_.succeeds(calls)) fail_damaged(path_, guard_.message);
+  // Rows above the region are only skipped, and those below it and the columns beside it cost next to nothing.
+  void decode(const Shape& shape, const Region& region, void* to) {
+    if (read_header() != shape) fail_changed(path_);
+    // Colour is interpolated from neighbours, which a margin keeps as they are in the whole picture.
+    constexpr int64_t kMargin = 32;
+    const Range columns = intersect(Range{region[1].begin - kMargin, region[1].end + kMargin}, Range{0, shape[1]});
+    auto first = static_cast<JDIMENSION>(columns.begin);
+    auto count = static_cast<JDIMENSION>(columns.size());
+    call([&] {
+      jpeg_start_decompress(&codec_);
+      if (count < codec_.output_width) jpeg_crop_scanline(&codec_, &first, &count);
+      if (region[0].begin > kMargin) jpeg_skip_scanlines(&codec_, region[0].begin - kMargin);
+    });
+    std::vector<uint8_t> line(size_t{count} * codec_.output_components);
+    for (int64_t y = codec_.output_scanline; y < region[0].end; ++y) {
+      uint8_t* start = line.data();
+      call([&] { jpeg_read_scanlines(&codec_, &start, 1); });
+      if (is_cmyk()) to_rgb(line);
+      const Region row = {{y, y + 1}, {first, first + count}, {0, shape[2]}};
+      copy_box(intersect(row, region), line.data(), row, to, region, 1);
+    }
   }
 
   int orientation() const {
@@ -102,6 +97,22 @@ class JpegReader {
       if (content.starts_with(kExif)) return exif_orientation(content.substr(kExif.size()));
     }
     return 1;
+  }
+
+ private:
+  void call(const std::function<void()>& calls) {
+    if (!guard_.succeeds(calls)) fail_damaged(path_, guard_.message);
+  }
+
+  bool is_cmyk() const { return codec_.out_color_space == JCS_CMYK; }
+
+  // Leaves the colours packed at the start of the line.
+  void to_rgb(std::vector<uint8_t>& line) const {
+    const auto light = [inverted = codec_.saw_Adobe_marker != 0](uint8_t ink) { return inverted ? ink : 255 - ink; };
+    for (size_t x = 0; x < line.size() / 4; ++x) {
+      const int black = light(line[4 * x + 3]);
+      for (size_t c = 0; c < 3; ++c) line[3 * x + c] = (light(line[4 * x + c]) * black + 127) / 255;
+    }
   }
 
   std::filesystem::path path_;
@@ -160,8 +171,18 @@ class JpegEncoder final : public Encoder {
 
 }  // namespace
 
-Image read_jpeg(const std::filesystem::path& path, const ReadOptions& options) {
-  return JpegReader(path).read(options);
+std::vector<Stack> read_jpeg(const std::filesystem::path& path, const ReadOptions& options) {
+  JpegReader header(path);
+  const Shape shape = header.read_header();
+  require_plausible(path, shape, 8, kBestJpegRatio);
+  const auto decode_part = [=](const Region& region, void* to) { JpegReader(path).decode(shape, region, to); };
+  const auto decode = [=] {
+    Block pixels(element_count(shape));
+    decode_part(whole(shape), pixels.data());
+    return pixels;
+  };
+  return {stack_of({.full_scale = 255, .lossy = true},
+                   {shape, {Coding::Type::u8}, decode, decode_part, header.orientation()}, options)};
 }
 
 std::unique_ptr<Encoder> jpeg_encoder(AtomicFile& file, const Picture& picture) {

@@ -19,12 +19,9 @@ std::string_view value_of(std::string_view header, std::string_view key) {
 }
 
 NumberType parse_type(const std::filesystem::path& path, std::string_view value) {
-  using Kind = NumberType::Kind;
   // Such as '<f4', with its quotes.
-  if (value.size() >= 5 && value[0] == value[4] && std::string_view("buif").find(value[2]) != std::string_view::npos) {
-    const Kind whole_number = value[2] == 'i' ? Kind::signed_integer : Kind::unsigned_integer;
-    const NumberType type{value[2] == 'f' ? Kind::real : whole_number, value[3] - '0', value[1] == '>'};
-    if (type.is_supported()) return type;
+  if (value.size() >= 5 && value[0] == value[4]) {
+    if (const NumberType type = NumberType::named(value.substr(1, 3)); type.is_supported()) return type;
   }
   fail(
       "'{}' does not hold plain numbers, but objects, records, text or complex values. Save it with "

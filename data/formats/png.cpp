@@ -21,46 +21,44 @@ class PngReader {
   }
   ~PngReader() { png_destroy_read_struct(&png_, &info_, nullptr); }
 
-  Image read(const ReadOptions& options) {
+  // Alpha is kept if there are `channels` with it.
+  Image read_header(int64_t channels) {
     call([&] {
       png_init_io(png_, stream_.get());
       png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
       png_read_info(png_, info_);
     });
     const int depth = png_get_bit_depth(png_, info_);
-    Pixels::require_plausible(path_, shape(), depth, kBestDeflateRatio);
-    int passes = 1;
+    require_plausible(path_, shape(), depth, kBestDeflateRatio);
     call([&] {
       png_set_packing(png_);
-      if (png_get_channels(png_, info_) != options.channels) png_set_strip_alpha(png_);
-      passes = png_set_interlace_handling(png_);
+      png_set_swap(png_);
+      if (png_get_channels(png_, info_) != channels) png_set_strip_alpha(png_);
+      passes_ = png_set_interlace_handling(png_);
       png_read_update_info(png_, info_);
     });
-    Image image{.stored = constant(shape(), 0),
-                .full_scale = static_cast<float>((1 << depth) - 1),
-                .palette = palette(),
-                .one_bit = depth == 1};
-    if (!options.header_only) {
-      Pixels pixels(shape(), {.bytes = depth == 16 ? 2 : 1, .big_endian = true});
-      const int64_t height = shape().front();
-      call([&] {
-        for (int64_t row = 0; row < passes * height; ++row) png_read_row(png_, pixels.row(row % height), nullptr);
-      });
-      image.stored = pixels.raster();
-      image.held_bytes = pixels.bytes();
-    }
-    image.stored = upright(image.stored, orientation());
-    return image;
+    return {.full_scale = static_cast<float>((1 << depth) - 1), .palette = palette(), .one_bit = depth == 1};
+  }
+
+  Shape shape() const {
+    return {png_get_image_height(png_, info_), png_get_image_width(png_, info_), png_get_channels(png_, info_)};
+  }
+  Coding coding() const { return {png_get_bit_depth(png_, info_) == 16 ? Coding::Type::u16 : Coding::Type::u8}; }
+
+  Block decode() {
+    Block pixels(element_count(shape()) * coding().bytes());
+    const int64_t height = shape().front();
+    call([&] {
+      for (int64_t row = 0; row < passes_ * height; ++row)
+        png_read_row(png_, pixels.data() + row % height * (pixels.size() / height), nullptr);
+    });
+    return pixels;
   }
 
  private:
   void call(const std::function<void()>& calls) {
     if (guard_.succeeds(calls)) return;
     fail_damaged(path_, std::feof(stream_.get()) != 0 ? "it ends before its last pixel" : guard_.message);
-  }
-
-  Shape shape() const {
-    return {png_get_image_height(png_, info_), png_get_image_width(png_, info_), png_get_channels(png_, info_)};
   }
 
   std::vector<Colour> palette() const {
@@ -72,19 +70,28 @@ class PngReader {
     return colours;
   }
 
-  int orientation() const {
-    png_bytep exif = nullptr;
-    png_uint_32 size = 0;
-    png_get_eXIf_1(png_, info_, &size, &exif);
-    return exif_orientation({reinterpret_cast<const char*>(exif), size});
-  }
-
   std::filesystem::path path_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream_;
   JumpGuard guard_;
   png_structp png_ = nullptr;
   png_infop info_ = nullptr;
+  int passes_ = 1;
 };
+
+// Its EXIF block may follow the pixels, where libpng would find it only by decoding them.
+int orientation_of(const std::filesystem::path& path) {
+  constexpr int64_t kSignatureBytes = 8;
+  constexpr int64_t kMostExifBytes = 1 << 16;
+  const InputFile file(path);
+  for (int64_t at = kSignatureBytes; at < file.size();) {
+    const std::string head = file.bytes_at(at, 8);
+    const auto length = static_cast<int64_t>(number_at(head, 0, 4, true));
+    if (head.ends_with("eXIf")) return exif_orientation(file.bytes_at(at + 8, std::min(length, kMostExifBytes)));
+    if (head.ends_with("IEND")) break;
+    at += length + 12;
+  }
+  return 1;
+}
 
 class PngEncoder final : public Encoder {
  public:
@@ -156,7 +163,17 @@ std::string png_bytes(const std::vector<Colour>& pixels, int64_t width) {
   return bytes;
 }
 
-Image read_png(const std::filesystem::path& path, const ReadOptions& options) { return PngReader(path).read(options); }
+std::vector<Stack> read_png(const std::filesystem::path& path, const ReadOptions& options) {
+  PngReader header(path);
+  const Image image = header.read_header(options.channels);
+  const auto decode = [path, channels = options.channels, shape = header.shape(), coding = header.coding()] {
+    PngReader reader(path);
+    reader.read_header(channels);
+    if (reader.shape() != shape || reader.coding() != coding) fail_changed(path);
+    return reader.decode();
+  };
+  return {stack_of(image, {header.shape(), header.coding(), decode, {}, orientation_of(path)}, options)};
+}
 
 std::unique_ptr<Encoder> png_encoder(AtomicFile& file, const Picture& picture) {
   return std::make_unique<PngEncoder>(file, picture);

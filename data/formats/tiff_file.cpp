@@ -3,23 +3,13 @@
 #include <algorithm>
 #include <cstdarg>
 #include <cstdio>
+#include <cstring>
 
 #include "runtime/error.h"
 #include "runtime/units.h"
 
 namespace ortrain::data {
 namespace {
-
-struct GeoField {
-  uint32_t tag;
-  TIFFDataType type;
-  const char* name;
-};
-
-constexpr GeoField kGeoFields[] = {{33550, TIFF_DOUBLE, "ModelPixelScale"},     {33922, TIFF_DOUBLE, "ModelTiepoint"},
-                                   {34264, TIFF_DOUBLE, "ModelTransformation"}, {34735, TIFF_SHORT, "GeoKeyDirectory"},
-                                   {34736, TIFF_DOUBLE, "GeoDoubleParams"},     {34737, TIFF_ASCII, "GeoAsciiParams"},
-                                   {50844, TIFF_DOUBLE, "RPCCoefficient"}};
 
 int on_error(TIFF*, void* problem, const char*, const char* format, va_list arguments) {
   char message[256];
@@ -92,28 +82,32 @@ TiffFile::TiffFile(const InputFile& file, uint64_t directory) : view_{&file, hea
                                   nullptr, nullptr, reporting_to(problem_).get()));
 }
 
-std::vector<WorldPlace::GeoTag> TiffFile::geo_tags() const {
-  std::vector<WorldPlace::GeoTag> tags;
-  for (const GeoField& geo : kGeoFields) {
-    // libtiff makes up a field with a 32-bit count for each unknown tag that it meets.
-    const TIFFField* found = TIFFFindField(get(), geo.tag, geo.type);
-    if (found == nullptr || TIFFFieldPassCount(found) == 0 || TIFFFieldReadCount(found) != TIFF_VARIABLE2) continue;
-    uint32_t count = 0;
-    const char* values = nullptr;
-    if (TIFFGetField(get(), geo.tag, &count, &values) == 1 && values != nullptr) {
-      tags.push_back({geo.tag, std::string(values, size_t{count} * TIFFDataWidth(geo.type))});
-    }
+std::pair<std::string_view, uint32_t> TiffFile::other_field(uint32_t tag, TIFFDataType type) const {
+  const TIFFField* found = TIFFFindField(get(), tag, type);
+  const char* values = nullptr;
+  if (found == nullptr) return {};
+  if (TIFFFieldPassCount(found) == 0) {
+    if (type != TIFF_ASCII || TIFFGetField(get(), tag, &values) != 1 || values == nullptr) return {};
+    return {{values, std::strlen(values) + 1}, static_cast<uint32_t>(std::strlen(values) + 1)};
   }
-  return tags;
+  // libtiff makes up a field with a 32-bit count for each unknown tag that it meets.
+  uint32_t count = 0;
+  uint16_t short_count = 0;
+  const bool is_long = TIFFFieldReadCount(found) == TIFF_VARIABLE2;
+  const int done =
+      is_long ? TIFFGetField(get(), tag, &count, &values) : TIFFGetField(get(), tag, &short_count, &values);
+  if (done != 1 || values == nullptr) return {};
+  count += short_count;
+  return {{values, size_t{count} * TIFFFieldSetGetSize(found)}, count};
 }
 
-void TiffFile::set_geo_tags(const std::vector<WorldPlace::GeoTag>& tags) const {
-  for (const auto& [tag, bytes] : tags) {
-    const GeoField& geo = *std::ranges::find(kGeoFields, tag, &GeoField::tag);
-    const TIFFFieldInfo info{
-        tag, TIFF_VARIABLE2, TIFF_VARIABLE2, geo.type, FIELD_CUSTOM, 1, 1, const_cast<char*>(geo.name)};
-    TIFFMergeFieldInfo(get(), &info, 1);
-    TIFFSetField(get(), tag, static_cast<uint32_t>(bytes.size() / TIFFDataWidth(geo.type)), bytes.data());
+void TiffFile::set_other_field(uint32_t tag, TIFFDataType type, const std::string& bytes) const {
+  const TIFFFieldInfo info{tag, TIFF_VARIABLE2, TIFF_VARIABLE2, type, FIELD_CUSTOM, 1, 1, const_cast<char*>("other")};
+  if (TIFFFindField(get(), tag, type) == nullptr) TIFFMergeFieldInfo(get(), &info, 1);
+  if (TIFFFieldPassCount(TIFFFindField(get(), tag, type)) == 0) {
+    TIFFSetField(get(), tag, bytes.c_str());
+  } else {
+    TIFFSetField(get(), tag, static_cast<uint32_t>(bytes.size() / TIFFDataWidth(type)), bytes.data());
   }
 }
 

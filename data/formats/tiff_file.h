@@ -6,17 +6,19 @@
 #include <filesystem>
 
 #include "data/formats/bytes.h"
-#include "data/raster/image.h"
 
 namespace ortrain::data {
 
 class TiffFile {
  public:
   TiffFile(const std::filesystem::path& path, const char* mode);
-  // For reading, at the directory with that offset, or with 0 at the first. The file must outlive the handle.
+  // For reading, at the directory with that offset, or with 0 at the first.
   TiffFile(const InputFile& file, uint64_t directory);
   TiffFile(const TiffFile&) = delete;
   TiffFile& operator=(const TiffFile&) = delete;
+
+  // A handle may be kept while its file is closed. It must be shown the file again before it reads.
+  void read_from(const InputFile& file) { view_.file = &file; }
 
   // Null if it could not be opened.
   TIFF* get() const { return handle_.get(); }
@@ -30,9 +32,9 @@ class TiffFile {
     return otherwise;
   }
 
-  // Of the current directory: the tags of GeoTIFF, which libtiff does not know by itself.
-  std::vector<WorldPlace::GeoTag> geo_tags() const;
-  void set_geo_tags(const std::vector<WorldPlace::GeoTag>& tags) const;
+  // The bytes of a tag that libtiff need not know, and how many values they are.
+  std::pair<std::string_view, uint32_t> other_field(uint32_t tag, TIFFDataType type) const;
+  void set_other_field(uint32_t tag, TIFFDataType type, const std::string& bytes) const;
 
  private:
   // The file as libtiff sees it.

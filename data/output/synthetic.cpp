@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "data/output/writer.h"
-#include "data/sampling/augment.h"
+#include "data/raster/vectors.h"
 #include "runtime/error.h"
 #include "runtime/random.h"
 
@@ -74,10 +74,11 @@ std::pair<Tensor, Tensor> draw_picture(int side, uint64_t key) {
   const float level = draws.between(0.25F, 0.45F);
   const float down = draws.between(-0.3F, 0.3F);
   const float right = draws.between(-0.3F, 0.3F);
+  draw_gaussians(mix(key), 0, image.size(), light.data());
   for (int y = 0; y < side; ++y) {
     for (int x = 0; x < side; ++x) {
-      light[y * side + x] = level + (down * (y - side / 2.F) + right * (x - side / 2.F)) / side +
-                            0.05F * gaussian(mix(key), y * side + x);
+      light[y * side + x] =
+          level + (down * (y - side / 2.F) + right * (x - side / 2.F)) / side + 0.05F * light[y * side + x];
     }
   }
   for (const Blob& cell : scatter_cells(draws, side)) {
@@ -99,7 +100,7 @@ void save(const std::filesystem::path& folder, const std::string& name, Tensor p
   std::error_code reported_on_writing;
   std::filesystem::create_directories(folder, reported_on_writing);
   const Raster raster(std::move(picture));
-  write_all(raster, *create_image(folder / name, raster.shape(), {.rendering = Rendering::values}));
+  write_all(raster, *create_image(folder / name, raster.shape(), {.rendering = Rendering::values, .may_clamp = true}));
 }
 
 }  // namespace

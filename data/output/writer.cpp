@@ -5,9 +5,12 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
+#include "data/formats/readers.h"
 #include "data/output/canvas.h"
 #include "runtime/error.h"
+#include "runtime/words.h"
 
 namespace ortrain::data {
 namespace {
@@ -86,10 +89,12 @@ class ImageWriter : public Writer {
       : path_(std::move(path)),
         format_(format_named_by(path_)),
         options_(options),
-        picture_{.shape = shape, .placement = options.placement} {
+        picture_{.shape = shape, .placement = options.placement, .frames = options.frames} {
     if (format_ == ImageFormat::none) {
-      fail("cannot tell the format from the name '{}'. End it in .png, .tif, .jpg, .nii, .nii.gz or .npy.",
-           path_.string());
+      fail(
+          "cannot tell the format from the name '{}'. End it in .png, .tif, .ome.tif, .ome.zarr, .jpg, .nii, .nii.gz "
+          "or .npy.",
+          path_.string());
     }
     if (shape.size() != 3 && shape.size() != 4) {
       fail("cannot write '{}': an output of shape {} is no image. Write to a .npy file.", path_.string(),
@@ -114,6 +119,8 @@ class ImageWriter : public Writer {
     canvas_.emplace(path_, picture_);
   }
 
+  bool is_gap(const float* pixel) const { return options_.has_gaps && std::isnan(*pixel); }
+
   virtual void render(const Region& piece, const float* from, int64_t pixels, uint8_t* to) = 0;
 
   fs::path path_;
@@ -130,20 +137,57 @@ class NumberWriter final : public ImageWriter {
  public:
   NumberWriter(const fs::path& path, const Shape& shape, const OutputOptions& options)
       : ImageWriter(path, shape, options) {
-    open(channels_, is_flat() ? NumberType{} : kFloat);
+    const bool is_probability = options.rendering == Rendering::probabilities;
+    const bool integers = is_flat() || options.value_range;
+    picture_.is_colour = channels_ == 3 && !is_probability && options.is_colour;
+    // Among integers no-data is black, and all else is at least one step lighter.
+    if (options.has_gaps) picture_.no_data = integers ? 0 : NAN;
+    open(channels_, !integers ? kFloat : NumberType{.bytes = options.deep && format_ != ImageFormat::jpeg ? 2 : 1});
+  }
+
+  std::vector<std::string> finish() override {
+    // A little of a picture may overshoot, as a sharpened edge does.
+    if (!options_.value_range && !options_.may_clamp && far_outside_ > element_count(picture_.shape) / 100) {
+      fail(
+          "cannot write '{}': its values run from {:.3g} to {:.3g}, and a picture holds the range 0 to 1. Say which "
+          "values are black and white, as in --value-range={:.3g}:{:.3g}, or write the numbers to a .tif file.",
+          path_.string(), low_, high_, std::min(low_, 0.F), std::max(high_, 1.F));
+    }
+    return ImageWriter::finish();
   }
 
  private:
   void render(const Region&, const float* from, int64_t pixels, uint8_t* to) override {
     std::vector<float> values(from, from + pixels * channels_);
     if (options_.rendering == Rendering::probabilities && options_.logits) {
-      for (int64_t i = 0; i < pixels; ++i) activate(std::span(values).subspan(i * channels_, channels_));
+      const int64_t group = options_.independent ? 1 : channels_;
+      for (size_t at = 0; at < values.size(); at += group) activate(std::span(values).subspan(at, group));
     }
-    if (is_flat()) {
-      std::ranges::transform(values, to, to_byte);
-    } else {
-      std::memcpy(to, values.data(), values.size() * sizeof(float));
+    if (picture_.type.is_integer()) return quantise(values, to);
+    std::memcpy(to, values.data(), values.size() * sizeof(float));
+  }
+
+  void quantise(std::span<const float> values, uint8_t* to) {
+    constexpr float kOvershoot = 0.1F;
+    const auto [black, white] = options_.value_range.value_or(std::pair(0.F, 1.F));
+    const int bytes = picture_.type.bytes;
+    const auto most = static_cast<float>((1 << 8 * bytes) - 1);
+    float low = INFINITY;
+    float high = -INFINITY;
+    int64_t outside = 0;
+    for (const float value : values) {
+      const float share = (value - black) / (white - black);
+      low = std::min(low, value);
+      high = std::max(high, value);
+      outside += share < -kOvershoot || share > 1 + kOvershoot ? 1 : 0;
+      const auto level =
+          std::isnan(share) ? 0 : std::lround(std::clamp(share * most, options_.has_gaps ? 1.F : 0.F, most));
+      for (int byte = 0; byte < bytes; ++byte) *to++ = static_cast<uint8_t>(level >> 8 * byte);
     }
+    const std::lock_guard lock(mutex_);
+    low_ = std::min(low_, low);
+    high_ = std::max(high_, high);
+    far_outside_ += outside;
   }
 
   static void activate(std::span<float> pixel) {
@@ -156,6 +200,33 @@ class NumberWriter final : public ImageWriter {
     for (float& value : pixel) sum += value = std::exp(value - largest);
     for (float& value : pixel) value /= sum;
   }
+
+  std::mutex mutex_;
+  float low_ = INFINITY;
+  float high_ = -INFINITY;
+  int64_t far_outside_ = 0;
+};
+
+// A channel for each independent label.
+class LabelsWriter final : public ImageWriter {
+ public:
+  LabelsWriter(const fs::path& path, const Shape& shape, const OutputOptions& options)
+      : ImageWriter(path, shape, options), classify_(channels_, options) {
+    picture_.is_labels = true;
+    if (options.has_gaps) picture_.no_data = kGap;
+    open(channels_);
+  }
+
+ private:
+  static constexpr uint8_t kGap = 128;
+
+  void render(const Region&, const float* from, int64_t pixels, uint8_t* to) override {
+    std::transform(from, from + pixels * channels_, to, [&, set = is_nifti() ? 1 : 255](const float& value) {
+      return is_gap(&value) ? kGap : classify_.is_set(value) ? set : 0;
+    });
+  }
+
+  Classifier classify_;
 };
 
 class MaskWriter final : public ImageWriter {
@@ -179,40 +250,53 @@ class MaskWriter final : public ImageWriter {
   }
 
  private:
+  // For no-data: the highest byte that is no class's.
+  static Label free_label(const std::vector<Label>& labels) {
+    Label label = UINT8_MAX;
+    while (label > 0 && std::ranges::count(labels, label) > 0) --label;
+    return label > 0 ? label : UINT16_MAX;
+  }
+
   // Masks have the values that the model's own had. Small ones, which would look black, get a palette.
   void choose_codes(std::vector<Label> labels, bool from_training) {
     const auto [least, most] = std::ranges::minmax(labels);
     const bool colours = most >= kFirstColour;
-    if (colours ? is_nifti() : least < 0 || most > UINT16_MAX || (is_nifti() && !from_training))
+    if (colours ? is_nifti() || options_.has_gaps : least < 0 || most > UINT16_MAX || (is_nifti() && !from_training))
       std::iota(labels.begin(), labels.end(), 0);
+    const bool dark = std::ranges::max(labels) < 127 && !is_nifti() && format_ != ImageFormat::zarr;
+    const size_t classes = labels.size();
+    if (options_.has_gaps) labels.push_back(free_label(labels));
     const Label largest = std::ranges::max(labels);
-    const bool dark = largest < 127 && !is_nifti();
     const bool rgb = largest >= kFirstColour || (format_ == ImageFormat::jpeg && (dark || largest > UINT8_MAX));
     const int bytes = !rgb && largest > UINT8_MAX ? 2 : 1;
     if (dark && !rgb) picture_.palette.resize(largest + 1);
     for (int index = 0; index < labels.size(); ++index) {
       const Label label = labels[index];
-      const Colour shown = colours              ? colour_of(label)
-                           : labels.size() == 2 ? colour_of(255 * index)
-                                                : class_colour(index);
+      const Colour shown = index == classes ? colour_of(128)
+                           : colours && rgb ? colour_of(label)
+                           : classes == 2   ? colour_of(255 * index)
+                                            : class_colour(index);
       if (!picture_.palette.empty()) picture_.palette[label] = shown;
       codes_.push_back(rgb ? shown : Colour{static_cast<uint8_t>(label), static_cast<uint8_t>(label >> 8)});
     }
     code_bytes_ = rgb ? 3 : bytes;
+    picture_.is_labels = true;
+    picture_.is_colour = rgb;
+    if (options_.has_gaps) picture_.no_data = labels.back();
     open(rgb ? 3 : 1, {.bytes = bytes});
   }
 
   void render(const Region&, const float* from, int64_t pixels, uint8_t* to) override {
     for (int64_t i = 0; i < pixels; ++i, from += channels_) {
-      const int index = classify_(from);
-      if (!seen_[index].load(std::memory_order_relaxed)) seen_[index] = true;
+      const size_t index = is_gap(from) ? seen_.size() : classify_(from);
+      if (index < seen_.size() && !seen_[index].load(std::memory_order_relaxed)) seen_[index] = true;
       for (int byte = 0; byte < code_bytes_; ++byte) *to++ = codes_[index][byte];
     }
   }
 
   Classifier classify_;
   std::vector<std::atomic<bool>> seen_;
-  std::vector<Colour> codes_;  // The bytes of each class's pixel.
+  std::vector<Colour> codes_;  // The bytes of each class's pixel, and last of no-data.
   int code_bytes_ = 1;
 };
 
@@ -224,6 +308,7 @@ class OverlayWriter final : public ImageWriter {
       fail("cannot lay an output of shape {} over an image of size {}. Leave --overlay out.", to_string(shape),
            to_string(image_.extent()));
     }
+    picture_.is_colour = true;
     open(3);
   }
 
@@ -234,7 +319,9 @@ class OverlayWriter final : public ImageWriter {
     const Tensor image = image_.read(place);
     const float* pixel = image.floats().data();
     for (int64_t i = 0; i < pixels; ++i, from += channels_, pixel += image_.channels()) {
-      to = std::ranges::copy(tinted(shown_colour({pixel, static_cast<size_t>(image_.channels())}), classify_(from)), to)
+      to = std::ranges::copy(tinted(shown_colour({pixel, static_cast<size_t>(image_.channels())}),
+                                    is_gap(from) ? 0 : classify_(from)),
+                             to)
                .out;
     }
   }
@@ -243,15 +330,79 @@ class OverlayWriter final : public ImageWriter {
   Classifier classify_;
 };
 
+class SourceWriter final : public Writer {
+ public:
+  SourceWriter(std::shared_ptr<Writer> writer, Raster valid, std::vector<int> permutation)
+      : writer_(std::move(writer)), valid_(std::move(valid)), permutation_(std::move(permutation)) {}
+
+  void write(const Region& region, const float* elements) override {
+    for_each_piece(region, kPiece, [&](const Region& piece) {
+      Tensor values(shape_of(piece));
+      std::memcpy(values.data(), elements + offset_of(piece, region), values.bytes());
+      if (valid_) mark_gaps(piece, values.floats());
+      Region place;
+      for (const int axis : permutation_) place.push_back(piece[axis]);
+      values = transposed(Raster(std::move(values)), permutation_).read();
+      writer_->write(place, values.floats().data());
+    });
+  }
+
+  std::vector<std::string> finish() override { return writer_->finish(); }
+
+ private:
+  void mark_gaps(Region piece, std::span<float> values) const {
+    const int64_t channels = std::exchange(piece.back(), {0, 1}).size();
+    const Tensor valid = valid_.read(piece);
+    for (int64_t pixel = 0; pixel < valid.size(); ++pixel) {
+      if (valid.floats()[pixel] == 0) std::fill_n(&values[pixel * channels], channels, NAN);
+    }
+  }
+
+  std::shared_ptr<Writer> writer_;
+  Raster valid_;
+  std::vector<int> permutation_;
+};
+
+std::vector<int> axes_in_file(const Image& source, size_t rank) {
+  std::vector<int> permutation(rank);
+  std::iota(permutation.begin(), permutation.end(), 0);
+  if (source.placement && source.placement->reversed) std::reverse(permutation.begin(), permutation.end() - 1);
+  return permutation;
+}
+
 }  // namespace
+
+OutputOptions OutputOptions::like(const Image& source, const std::vector<double>& factors) const {
+  OutputOptions result = *this;
+  if (source.placement) result.placement = std::make_shared<WorldPlace>(source.placement->coarser(factors));
+  result.deep = source.full_scale > UINT8_MAX || (source.full_scale == 1 && !source.one_bit && !source.is_tensor);
+  result.is_colour = !source.is_measurement;
+  result.has_gaps = source.no_data.has_value();
+  return result;
+}
+
+Shape shape_in_file(const Image& source, const Shape& shape) {
+  return permuted(shape, axes_in_file(source, shape.size()));
+}
+
+std::shared_ptr<Writer> over_source(std::shared_ptr<Writer> writer, const Image& source, const Shape& shape) {
+  std::vector<int> permutation = axes_in_file(source, shape.size());
+  Raster valid = valid_pixels(source);
+  if (!valid && std::ranges::is_sorted(permutation)) return writer;
+  if (valid) valid = resized(valid, Shape(shape.begin(), shape.end() - 1), Interpolation::nearest);
+  return std::make_shared<SourceWriter>(std::move(writer), std::move(valid), std::move(permutation));
+}
 
 Classifier::Classifier(int64_t channels, const OutputOptions& options)
     : channels_(channels),
+      independent_(channels == 1 || options.independent),
       boundary_(options.logits ? std::log(options.threshold / (1 - options.threshold)) : options.threshold) {}
 
 int Classifier::operator()(const float* pixel) const {
-  if (channels_ == 1) return *pixel > boundary_ ? 1 : 0;
-  return static_cast<int>(std::max_element(pixel, pixel + channels_) - pixel);
+  const float* likeliest = std::max_element(pixel, pixel + channels_);
+  const auto index = static_cast<int>(likeliest - pixel);
+  if (!independent_) return index;
+  return is_set(*likeliest) ? index + 1 : 0;
 }
 
 Colour shown_colour(std::span<const float> pixel) {
@@ -275,10 +426,14 @@ std::string output_extension(const fs::path& input, const Shape& shape, Renderin
   if (shape.size() != 3 && shape.size() != 4) return ".npy";
   if (format == ImageFormat::nifti) return ".nii";
   if (format == ImageFormat::nifti_gz) return ".nii.gz";
+  if (format == ImageFormat::zarr) return ".ome.zarr";
+  if (format == ImageFormat::ome_tiff || lower_case(extension_of(input)) == ".svs") return ".ome.tif";
   return format == ImageFormat::tiff || shape.size() == 4 || rendering != Rendering::mask ? ".tif" : ".png";
 }
 
 std::unique_ptr<Writer> create_image(const fs::path& path, const Shape& shape, const OutputOptions& options) {
+  if (options.rendering == Rendering::mask && options.independent && !shape.empty() && shape.back() > 1)
+    return std::make_unique<LabelsWriter>(path, shape, options);
   if (options.rendering == Rendering::mask) return std::make_unique<MaskWriter>(path, shape, options);
   return std::make_unique<NumberWriter>(path, shape, options);
 }

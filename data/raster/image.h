@@ -7,22 +7,12 @@
 #include <optional>
 #include <string>
 
+#include "data/raster/place.h"
 #include "data/raster/raster.h"
 
 namespace ortrain::data {
 
 using Colour = std::array<uint8_t, 3>;
-
-// Where an image lies in the world or in the patient. Outputs of the same size inherit it.
-struct WorldPlace {
-  struct GeoTag {
-    uint32_t tag = 0;
-    std::string bytes;
-  };
-  std::vector<GeoTag> geo_tags;
-  std::string nifti_header;
-  int64_t nifti_slice = 0;  // Where in that header's volume the image begins.
-};
 
 struct Image {
   std::string name;      // For messages: the file, and the page if it has several.
@@ -32,26 +22,62 @@ struct Image {
   bool integers = true;
   bool one_bit = false;
   bool lossy = false;
-  bool is_tensor = false;  // From a .npy file or from memory, and so meant for the model as it is.
-  int64_t held_bytes = 0;  // What keeping it open takes.
+  bool is_tensor = false;        // From a .npy file or from memory, and so meant for the model as it is.
+  bool is_measurement = false;   // Three channels are not red, green and blue.
+  float step = 0;                // Between neighbouring values, where integers are stored with a slope.
+  std::optional<float> no_data;  // The stored value, which may be NaN, of a pixel that has none.
   std::shared_ptr<const WorldPlace> placement;
 };
 
 // Palette expanded, and divided by the full scale.
 Raster values_of(const Image& image);
+// One channel: 1 where a pixel has a value, and 0 where it is no-data. Absent if the image declares no no-data.
+Raster valid_pixels(const Image& image);
+
+// How the values of each image and channel are brought to a common scale.
+struct Normalisation {
+  enum class Kind { none, zscore, percentile, window };
+  Kind kind = Kind::none;
+  float low = 0;  // The percentiles or stored values that become 0 and 1.
+  float high = 0;
+
+  // The value of --normalize: "none", "zscore", "percentile=1:99", "window=50:450".
+  static Normalisation parse(std::string_view words);
+  std::string to_string() const;
+  bool operator==(const Normalisation&) const = default;
+};
 
 struct Preparation {
   int64_t channels = 0;     // The model's, to which grey and colour are adapted; 0 keeps the image's.
   std::vector<float> mean;  // One value, or one a channel.
   std::vector<float> std;
   Shape resize;                      // An extent, or empty.
-  std::optional<float> replace_nan;  // Without it, reading a value that is not finite is an error.
+  std::optional<float> replace_nan;  // Without it, a value that is not finite and not declared as no-data is an error.
+  Normalisation normalisation;
+  std::vector<double> spacing;       // The size of a pixel to resample to, or empty.
+  bool standardise_tensors = false;  // Tensors too get the mean and the deviation.
 };
 
-// The two halves of prepare(), between which augmentation goes: values, channels and size; then mean and deviation.
-Raster adapted(const Image& image, const Preparation& preparation);
+// What a normalisation found in one image. A channel becomes (value - offset) / scale. Empty if there is none.
+struct Levels {
+  std::vector<float> offsets;
+  std::vector<float> scales;
+};
+
+// The steps of prepare(), in order. Augmentation goes before the last.
+// The values in the model's channels, with NaN where there is none.
+Raster measured(const Image& image, const Preparation& preparation);
+// Reads the whole image, unless the normalisation is a window or there is none.
+Levels find_levels(const Image& image, const Preparation& preparation);
+// After --resize or --spacing. `image` need only have its name and place.
+Shape prepared_extent(const Image& image, const Shape& extent, const Preparation& preparation);
+// Normalised, filled and resampled. Levels that are not given are found by the first read.
+Raster adapted(const Image& image, const Preparation& preparation, const std::optional<Levels>& levels = {});
 Raster standardised(const Raster& image, const Preparation& preparation);
-// What the model is fed. Tensors are never rescaled, so they get no mean and deviation.
+// What the model is fed.
 Raster prepare(const Image& image, const Preparation& preparation);
+
+// Both of "LOW:HIGH", or an Error that names `option`.
+std::pair<float, float> parse_interval(std::string_view words, std::string_view option);
 
 }  // namespace ortrain::data

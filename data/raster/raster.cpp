@@ -1,112 +1,106 @@
 #include "data/raster/raster.h"
 
 #include <algorithm>
-#include <numeric>
+#include <cstring>
+#include <mutex>
 
+#include "data/raster/vectors.h"
 #include "runtime/error.h"
+#include "runtime/units.h"
 
 namespace ortrain::data {
 namespace {
 
-constexpr int64_t kPieceElements = int64_t{1} << 18;
+constexpr int64_t kPieceBytes = kMiB;
+constexpr int64_t kMostHeldBytes = 8 * kMiB;
+constexpr int64_t kSlackBytes = 4;
+
+using Bytes = std::unique_ptr<uint8_t[]>;
+
+Bytes bytes_for(const Region& region, int64_t element_bytes) {
+  return std::make_unique_for_overwrite<uint8_t[]>(element_count(region) * element_bytes + kSlackBytes);
+}
 
 struct Derivation {
   Raster source;
+  int element_bytes;
   Needs needs;
-  Compute compute;
+  ComputeStored compute;
 
   // Halves `part` until it and what it needs are small.
-  void read(const Region& part, const Region& region, float* elements) const {
+  void read(const Region& part, const Region& region, uint8_t* elements) const {
     const Region box = needs(part);
+    const int source_bytes = source.coding().bytes();
     const auto longest = std::ranges::max_element(part, {}, &Range::size);
-    if (std::max(element_count(box), element_count(part)) > kPieceElements && longest->size() > 1) {
-      const Range range = *longest;
+    // A part that is an unbroken run is made where it belongs, so its own size costs nothing.
+    const bool in_place = is_contiguous(part, region);
+    const int64_t bytes =
+        std::max(element_count(box) * source_bytes, in_place ? 0 : element_count(part) * element_bytes);
+    if (bytes > kPieceBytes && longest->size() > 1) {
+      const auto first =
+          std::ranges::find_if(part, [&](Range range) { return 4 * range.size() > longest->size() + 3; });
+      const Range range = *first;
       const int64_t middle = range.begin + range.size() / 2;
       Region half = part;
       for (Range side : {Range{range.begin, middle}, Range{middle, range.end}}) {
-        half[longest - part.begin()] = side;
+        half[first - part.begin()] = side;
         read(half, region, elements);
       }
       return;
     }
-    const Tensor from = source.read(box);
-    if (is_contiguous(part, region))
-      return compute(part, box, from.floats().data(), elements + offset_of(part, region));
-    std::vector<float> to(element_count(part));
-    compute(part, box, from.floats().data(), to.data());
-    copy_box(part, to.data(), part, elements, region, sizeof(float));
+    const Bytes from = bytes_for(box, source_bytes);
+    source.read_stored(box, from.get());
+    if (in_place) return compute(part, box, from.get(), elements + offset_of(part, region) * element_bytes);
+    const Bytes to = bytes_for(part, element_bytes);
+    compute(part, box, from.get(), to.get());
+    copy_box(part, to.get(), part, elements, region, element_bytes);
   }
 };
 
-// For each index of each axis, how far it moves in a source; -1 where the result is zero.
-using Offsets = std::vector<std::vector<int64_t>>;
-
-float* gather(const Offsets& offsets, size_t axis, const float* from, float* to) {
-  const bool last = axis + 1 == offsets.size();
-  for (int64_t offset : offsets[axis]) {
-    const float* start = from != nullptr && offset >= 0 ? from + offset : nullptr;
-    if (last) {
-      *to++ = start != nullptr ? *start : 0;
-    } else {
-      to = gather(offsets, axis + 1, start, to);
-    }
-  }
-  return to;
+Raster widened(const Raster& source) {
+  if (source.coding().type == Coding::Type::f32) return source;
+  return {source.shape(), [source](const Region& region, float* to) { source.read(region, to); }};
 }
 
-void gather(Offsets offsets, const float* from, float* to) {
-  // Single channels would otherwise cost a call a pixel.
-  while (offsets.size() > 1 && offsets.back() == std::vector<int64_t>{0}) offsets.pop_back();
-  gather(offsets, 0, from, to);
-}
-
-// A view in which each axis picks indices of the same axis of the source, or -1 for zeros.
-Raster picked(const Raster& source, Shape shape, const std::function<int64_t(size_t axis, int64_t index)>& pick) {
-  const auto needs = [pick](const Region& region) {
-    Region box(region.size());
-    for (size_t axis = 0; axis < region.size(); ++axis) {
-      for (int64_t index = region[axis].begin; index < region[axis].end; ++index) {
-        const int64_t at = pick(axis, index);
-        Range& range = box[axis];
-        if (at < 0) continue;
-        range = range.empty() ? Range{at, at + 1} : Range{std::min(range.begin, at), std::max(range.end, at + 1)};
-      }
-    }
-    return box;
+Needs all_channels_of(const Raster& source) {
+  return [channels = source.channels()](Region region) {
+    if (!region.empty()) region.back() = {0, channels};
+    return region;
   };
-  const auto compute = [pick](const Region& region, const Region& box, const float* from, float* to) {
-    const Shape strides = packed_strides(shape_of(box));
-    Offsets offsets(region.size());
-    for (size_t axis = 0; axis < region.size(); ++axis) {
-      for (int64_t index = region[axis].begin; index < region[axis].end; ++index) {
-        const int64_t at = pick(axis, index);
-        offsets[axis].push_back(at < 0 ? -1 : (at - box[axis].begin) * strides[axis]);
-      }
-    }
-    gather(std::move(offsets), from, to);
-  };
-  return derived(source, std::move(shape), needs, compute);
 }
 
 }  // namespace
 
 Raster::Raster(Shape shape, Reader reader)
-    : shape_(std::move(shape)), reader_(std::make_shared<const Reader>(std::move(reader))) {}
+    : Raster(std::move(shape), {}, [reader = std::move(reader)](const Region& region, void* elements) {
+        reader(region, static_cast<float*>(elements));
+      }) {}
+
+Raster::Raster(Shape shape, Coding coding, StoredReader reader)
+    : shape_(std::move(shape)), coding_(coding), reader_(std::make_shared<const StoredReader>(std::move(reader))) {}
 
 Raster::Raster(Tensor tensor) : shape_(tensor.shape()) {
   if (tensor.dtype() != DType::f32) tensor = tensor.converted(DType::f32);
-  reader_ = std::make_shared<const Reader>([held = std::move(tensor)](const Region& region, float* elements) {
+  reader_ = std::make_shared<const StoredReader>([held = std::move(tensor)](const Region& region, void* elements) {
     copy_box(region, held.data(), whole(held.shape()), elements, region, sizeof(float));
   });
 }
 
 Shape Raster::extent() const { return shape_.empty() ? shape_ : Shape(shape_.begin(), shape_.end() - 1); }
 
-void Raster::read(const Region& region, float* elements) const {
+void Raster::read_stored(const Region& region, void* elements) const {
   if (!reader_ || region.size() != shape_.size() || !contains(whole(shape_), region)) {
     bug("reading {} of a raster of shape {}", to_string(region), to_string(shape_));
   }
   if (!is_empty(region)) (*reader_)(region, elements);
+}
+
+void Raster::read(const Region& region, float* elements) const {
+  // Narrow elements are read into the end of the result, and spread forwards from there.
+  const int64_t count = element_count(region);
+  uint8_t* stored = reinterpret_cast<uint8_t*>(elements + count) - count * coding_.bytes();
+  read_stored(region, stored);
+  if (coding_.type != Coding::Type::f32) widen(stored, coding_, count, elements);
 }
 
 Tensor Raster::read(const Region& region) const {
@@ -150,18 +144,17 @@ void for_each_run(const Region& region, const Shape& shape, const std::function<
   }
 }
 
-Raster derived(const Raster& source, Shape shape, Needs needs, Compute compute) {
-  return {std::move(shape), [derivation = Derivation{source, std::move(needs), std::move(compute)}](
-                                const Region& region, float* to) { derivation.read(region, region, to); }};
+Raster derived(const Raster& source, Shape shape, Coding coding, Needs needs, ComputeStored compute) {
+  return {std::move(shape), coding,
+          [derivation = Derivation{source, coding.bytes(), std::move(needs), std::move(compute)}](
+              const Region& region, void* to) { derivation.read(region, region, static_cast<uint8_t*>(to)); }};
 }
 
-int64_t fill_index(int64_t index, int64_t size, Fill fill) {
-  if (index >= 0 && index < size) return index;
-  if (fill == Fill::constant) return -1;
-  if (fill == Fill::nearest || size == 1) return std::clamp<int64_t>(index, 0, size - 1);
-  const int64_t period = fill == Fill::wrap ? size : 2 * size - 2;
-  const int64_t phase = index - floor_div(index, period) * period;
-  return phase < size ? phase : period - phase;
+Raster derived(const Raster& source, Shape shape, Needs needs, Compute compute) {
+  return derived(widened(source), std::move(shape), {}, std::move(needs),
+                 [compute = std::move(compute)](const Region& region, const Region& box, const void* from, void* to) {
+                   compute(region, box, static_cast<const float*>(from), static_cast<float*>(to));
+                 });
 }
 
 Raster constant(Shape shape, float value) {
@@ -169,89 +162,53 @@ Raster constant(Shape shape, float value) {
           [value](const Region& region, float* to) { std::fill_n(to, element_count(region), value); }};
 }
 
-Raster window(const Raster& source, const Region& box, Fill fill) {
-  const Region all = whole(source.shape());
-  check(box.size() <= all.size(), "a window of {} axes on a raster of {}", box.size(), all.size());
-  Region full = all;
-  std::ranges::copy(box, full.begin());
-  if (full == all) return source;
-  const Raster filled = picked(source, shape_of(full), [=](size_t axis, int64_t index) {
-    return fill_index(full[axis].begin + index, all[axis].end, fill);
-  });
-  return {shape_of(full), [=](const Region& region, float* to) {
-            Region moved = region;
-            for (size_t axis = 0; axis < moved.size(); ++axis) {
-              moved[axis] = {region[axis].begin + full[axis].begin, region[axis].end + full[axis].begin};
-            }
-            contains(all, moved) ? source.read(moved, to) : filled.read(region, to);
-          }};
-}
-
-Raster padded(const Raster& source, const Shape& extent, Fill fill) { return window(source, whole(extent), fill); }
-
-Raster flipped(const Raster& source, int axis) {
-  const int64_t last = source.shape().at(axis) - 1;
-  return picked(source, source.shape(),
-                [=](size_t which, int64_t index) { return which == axis ? last - index : index; });
-}
-
-Raster transposed(const Raster& source, const std::vector<int>& permutation) {
-  if (std::ranges::is_sorted(permutation)) return source;
-  const auto needs = [permutation](const Region& region) {
-    Region box(region.size());
-    for (size_t axis = 0; axis < region.size(); ++axis) box[permutation[axis]] = region[axis];
-    return box;
-  };
-  const auto compute = [permutation](const Region& region, const Region& box, const float* from, float* to) {
-    const Shape strides = permuted(packed_strides(shape_of(box)), permutation);
-    Offsets offsets(region.size());
-    for (size_t axis = 0; axis < region.size(); ++axis) {
-      for (int64_t index = 0; index < region[axis].size(); ++index) offsets[axis].push_back(index * strides[axis]);
-    }
-    gather(std::move(offsets), from, to);
-  };
-  return derived(source, permuted(source.shape(), permutation), needs, compute);
-}
-
-Raster stacked(std::vector<Raster> parts) {
-  check(!parts.empty(), "stacking nothing");
-  Shape shape = parts.front().shape();
-  for (const Raster& part : parts) {
-    if (part.shape() != shape)
-      fail("samples of shape {} and {} cannot share a batch. Use --batch 1, --crop or --resize.", to_string(shape),
-           to_string(part.shape()));
+Raster divided(const Raster& source, float divisor) {
+  if (divisor == 1) return source;
+  if (const Coding coding = source.coding(); coding.type != Coding::Type::f32) {
+    return {source.shape(), Coding{coding.type, coding.divisor * divisor},
+            [source](const Region& region, void* to) { source.read_stored(region, to); }};
   }
-  shape.insert(shape.begin(), static_cast<int64_t>(parts.size()));
-  return {shape, [parts = std::move(parts)](const Region& region, float* to) {
-            const Region inner(region.begin() + 1, region.end());
-            for (int64_t index = region[0].begin; index < region[0].end; ++index, to += element_count(inner)) {
-              parts[index].read(inner, to);
+  return {source.shape(), [=](const Region& region, float* to) {
+            source.read(region, to);
+            for (float& value : std::span(to, element_count(region))) value /= divisor;
+          }};
+}
+
+Raster held(const Raster& source) {
+  struct Holder {
+    Raster source;
+    std::mutex mutex;
+    Bytes elements;
+  };
+  const int size = source.coding().bytes();
+  if (element_count(source.shape()) * size > kMostHeldBytes) return source;
+  const auto holder = std::make_shared<Holder>();
+  holder->source = source;
+  return {source.shape(), source.coding(), [holder, size, all = whole(source.shape())](const Region& region, void* to) {
+            if (const std::lock_guard lock(holder->mutex); holder->source) {
+              holder->elements = bytes_for(all, size);
+              holder->source.read_stored(all, holder->elements.get());
+              holder->source = {};
             }
+            copy_box(region, holder->elements.get(), all, to, region, size);
           }};
 }
 
-Raster slice(const Raster& source, int64_t index) {
-  return {Shape(source.shape().begin() + 1, source.shape().end()), [=](Region region, float* to) {
-            region.insert(region.begin(), {index, index + 1});
+Raster changed(const Raster& source, PixelChange change) {
+  const int64_t channels = source.channels();
+  const Raster some_channels = mapped(source, channels, [=](const float* from, float* to, int64_t pixels) {
+    std::copy_n(from, pixels * channels, to);
+    change(to, pixels);
+  });
+  return {source.shape(), [=](const Region& region, float* to) {
+            if (!region.empty() && region.back().size() != channels) return some_channels.read(region, to);
             source.read(region, to);
-          }};
-}
-
-Raster with_axis(const Raster& source, int axis) {
-  Shape shape = source.shape();
-  shape.insert(shape.begin() + axis, 1);
-  return {shape, [=](Region region, float* to) {
-            region.erase(region.begin() + axis);
-            source.read(region, to);
+            change(to, element_count(region) / channels);
           }};
 }
 
 Raster mapped(const Raster& source, int64_t channels, PixelMap map) {
   const int64_t source_channels = source.channels();
-  const auto needs = [source_channels](Region region) {
-    if (!region.empty()) region.back() = {0, source_channels};
-    return region;
-  };
   const auto compute = [=, map = std::move(map)](const Region& region, const Region& box, const float* from,
                                                  float* to) {
     const int64_t pixels = element_count(box) / source_channels;
@@ -261,7 +218,27 @@ Raster mapped(const Raster& source, int64_t channels, PixelMap map) {
     const Region wanted = {{0, pixels}, region.back()};
     copy_box(wanted, all.data(), whole({pixels, channels}), to, wanted, sizeof(float));
   };
-  return derived(source, source.shape().empty() ? Shape{} : with_channels(source.extent(), channels), needs, compute);
+  return derived(source, source.shape().empty() ? Shape{} : with_channels(source.extent(), channels),
+                 all_channels_of(source), compute);
+}
+
+Raster looked_up(const Raster& bytes, int64_t channels, std::vector<uint8_t> table) {
+  check(bytes.coding().type == Coding::Type::u8 && bytes.channels() == 1 && std::ssize(table) == 256 * channels,
+        "a table does not fit its raster");
+  const auto compute = [=, table = std::move(table)](const Region& region, const Region& box, const void* from,
+                                                     void* to) {
+    const Range wanted = region.empty() ? Range{0, 1} : region.back();
+    const std::span indices(static_cast<const uint8_t*>(from), element_count(box));
+    const uint8_t* rows = table.data() + wanted.begin;
+    auto* next = static_cast<uint8_t*>(to);
+    if (wanted.size() == 1) {
+      std::ranges::transform(indices, next, [rows, channels](uint8_t index) { return rows[index * channels]; });
+    } else {
+      for (const uint8_t index : indices) next = std::copy_n(rows + index * channels, wanted.size(), next);
+    }
+  };
+  return derived(bytes, bytes.shape().empty() ? Shape{} : with_channels(bytes.extent(), channels), {Coding::Type::u8},
+                 all_channels_of(bytes), compute);
 }
 
 }  // namespace ortrain::data

@@ -12,10 +12,9 @@ namespace {
 struct AxisFilter {
   int64_t size;  // Of the source.
   double scale;  // Source pixels for each new one.
-  Interpolation interpolation;
 
   double centre(int64_t index) const { return (index + 0.5) * scale; }
-  double radius() const { return interpolation == Interpolation::linear ? std::max(scale, 1.0) : 0.5; }
+  double radius() const { return std::max(scale, 1.0); }
 
   Range taps(int64_t index) const {
     const auto edge = [&](double side) {
@@ -25,7 +24,6 @@ struct AxisFilter {
   }
 
   std::vector<float> weights(int64_t index) const {
-    if (interpolation == Interpolation::nearest) return {1};
     const Range range = taps(index);
     std::vector<float> result;
     float sum = 0;
@@ -37,9 +35,9 @@ struct AxisFilter {
   }
 };
 
-Raster resized_along(const Raster& source, size_t axis, int64_t size, Interpolation interpolation) {
+Raster resized_along(const Raster& source, size_t axis, int64_t size) {
   Shape shape = source.shape();
-  const AxisFilter filter{shape[axis], static_cast<double>(shape[axis]) / size, interpolation};
+  const AxisFilter filter{shape[axis], static_cast<double>(shape[axis]) / size};
   shape[axis] = size;
   const auto needs = [=](Region region) {
     region[axis] = {filter.taps(region[axis].begin).begin, filter.taps(region[axis].end - 1).end};
@@ -71,9 +69,16 @@ Raster resized(const Raster& image, const Shape& extent, Interpolation interpola
     fail("cannot resize an image of size {} to {}. Give one positive size for each axis, height first.",
          to_string(image.extent()), to_string(extent));
   }
+  if (extent == image.extent()) return image;
+  if (interpolation == Interpolation::nearest) {
+    const Shape shape = with_channels(extent, image.channels());
+    return picked(image, shape, [shape, from = image.shape()](size_t axis, int64_t index) {
+      return nearest_index(index, from[axis], shape[axis]);
+    });
+  }
   Raster result = image;
   for (size_t axis = 0; axis < extent.size(); ++axis) {
-    if (extent[axis] != result.shape()[axis]) result = resized_along(result, axis, extent[axis], interpolation);
+    if (extent[axis] != result.shape()[axis]) result = resized_along(result, axis, extent[axis]);
   }
   return result;
 }

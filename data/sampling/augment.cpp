@@ -5,8 +5,9 @@
 #include <numbers>
 #include <numeric>
 
+#include "data/raster/warp.h"
+#include "data/sampling/lighting.h"
 #include "runtime/error.h"
-#include "runtime/random.h"
 #include "runtime/words.h"
 
 namespace ortrain::data {
@@ -17,15 +18,22 @@ struct Amount {
   float Augmentation::* field;
   float usual;
   float most;
+  bool Augmentation::* is_relative = nullptr;
 };
 
-constexpr Amount kAmounts[] = {{"rotate", &Augmentation::rotation, 15, 180},
-                               {"shift", &Augmentation::shift, 0.1F, 1},
-                               {"shear", &Augmentation::shear, 10, 60},
-                               {"zoom", &Augmentation::zoom, 0.2F, 0.9F},
-                               {"brightness", &Augmentation::brightness, 0.1F, 1e6F},
-                               {"contrast", &Augmentation::contrast, 0.2F, 1},
-                               {"noise", &Augmentation::noise, 0.03F, 1e6F}};
+constexpr Amount kAmounts[] = {
+    {"rotate", &Augmentation::rotation, 15, 180},
+    {"shift", &Augmentation::shift, 0.1F, 1},
+    {"shear", &Augmentation::shear, 10, 60},
+    {"zoom", &Augmentation::zoom, 0.2F, 0.9F},
+    {"tilt", &Augmentation::tilt, 15, 180},
+    {"elastic", &Augmentation::elastic, 0.03F, 0.08F},
+    {"blur", &Augmentation::blur, 1, 32},
+    {"hue", &Augmentation::hue, 0.05F, 0.5F},
+    {"gamma", &Augmentation::gamma, 0.4F, 9},
+    {"brightness", &Augmentation::brightness, 0.4F, 1e6F, &Augmentation::brightness_is_relative},
+    {"contrast", &Augmentation::contrast, 0.2F, 1},
+    {"noise", &Augmentation::noise, 0.1F, 1e6F, &Augmentation::noise_is_relative}};
 
 Fill parse_fill(std::string_view name) {
   constexpr std::string_view kNames[] = {"reflect", "nearest", "wrap", "constant"};
@@ -34,203 +42,156 @@ Fill parse_fill(std::string_view name) {
   return static_cast<Fill>(found - kNames);
 }
 
-// Each choice has a number of its own, so that turning one on leaves the others as they were.
-enum Choice : uint64_t {
-  kTurn,
-  kAngle,
-  kShear,
-  kZoom,
-  kShiftDown,
-  kShiftRight,
-  kBrightness,
-  kContrast,
-  kNoise,
-  kFlip = 16,
-  kCrop = 32
-};
+constexpr double kDegree = std::numbers::pi / 180;
+constexpr Matrix kIdentity = {{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}};
 
-struct Dice {
-  uint64_t key;
-
-  bool coin(uint64_t choice) const { return uniform(key, choice) < 0.5F; }
-  int64_t below(int64_t count, uint64_t choice) const { return static_cast<int64_t>(subkey(key, choice) % count); }
-  double either_way(float most, uint64_t choice) const { return (2.0 * uniform(key, choice) - 1) * most; }
-};
-
-// Takes a place in the result, from the centre of the crop, to the place in the source.
-struct Warp {
-  std::array<double, 4> matrix;
-  std::array<double, 2> shift;  // In shares of the crop.
-};
-
-std::optional<Warp> draw_warp(const Augmentation& wanted, Dice dice) {
-  if (wanted.rotation == 0 && wanted.shear == 0 && wanted.zoom == 0 && wanted.shift == 0) return std::nullopt;
-  constexpr double kDegree = std::numbers::pi / 180;
-  const double angle = dice.either_way(wanted.rotation, kAngle) * kDegree;
-  const double slant = std::tan(dice.either_way(wanted.shear, kShear) * kDegree);
-  const double scale = 1 + dice.either_way(wanted.zoom, kZoom);
-  const double cosine = std::cos(angle) / scale;
-  const double sine = std::sin(angle) / scale;
-  return Warp{{cosine - sine * slant, -sine, sine + cosine * slant, cosine},
-              {dice.either_way(wanted.shift, kShiftDown), dice.either_way(wanted.shift, kShiftRight)}};
+Matrix operator*(const Matrix& a, const Matrix& b) {
+  Matrix product{};
+  for (int i = 0; i < 27; ++i) product[i / 9][i % 3] += a[i / 9][i / 3 % 3] * b[i / 3 % 3][i % 3];
+  return product;
 }
 
-// The crop `box` of an image, seen through a warp. What turns into view comes from around the crop.
-Raster warped(const Raster& image, const Region& box, const Warp& warp, Fill fill, Interpolation interpolation) {
-  const size_t rows = box.size() - 2;
-  const size_t columns = rows + 1;
-  const auto place = [=](int64_t y, int64_t x) {
-    const double middle[] = {(box[rows].size() - 1) / 2.0, (box[columns].size() - 1) / 2.0};
-    std::array<double, 2> result{};
-    for (int i = 0; i < 2; ++i) {
-      result[i] = warp.matrix[2 * i] * (y - middle[0]) + warp.matrix[2 * i + 1] * (x - middle[1]) + middle[i] +
-                  warp.shift[i] * box[rows + i].size();
-    }
-    return result;
-  };
-  const auto reach = [=](Region region) {
-    std::array<Range, 2> reached = {Range{INT64_MAX, INT64_MIN}, Range{INT64_MAX, INT64_MIN}};
-    for (const int64_t y : {region[rows].begin, region[rows].end - 1}) {
-      for (const int64_t x : {region[columns].begin, region[columns].end - 1}) {
-        for (int i = 0; i < 2; ++i) {
-          const auto at = static_cast<int64_t>(std::floor(place(y, x)[i]));
-          reached[i] = {std::min(reached[i].begin, at - 1), std::max(reached[i].end, at + 3)};
-        }
-      }
-    }
-    std::ranges::copy(reached, region.begin() + rows);
-    return region;
-  };
-  // The source is all that the warp reaches, with its corner as the origin.
-  const Shape shape = with_channels(shape_of(box), image.channels());
-  const Region reached = reach(whole(shape));
-  const auto needs = [=](const Region& region) {
-    Region result = reach(region);
-    for (size_t axis : {rows, columns})
-      result[axis] = {result[axis].begin - reached[axis].begin, result[axis].end - reached[axis].begin};
-    return result;
-  };
-  Region surroundings = box;
-  for (size_t axis : {rows, columns})
-    surroundings[axis] = {box[axis].begin + reached[axis].begin, box[axis].begin + reached[axis].end};
-
-  const auto compute = [=](const Region& region, const Region& part, const float* from, float* to) {
-    const int64_t channels = part.back().size();
-    const int64_t stride = part[columns].size() * channels;
-    const float* const end = from + element_count(part);
-    for (; from < end; from += part[rows].size() * stride) {
-      for (int64_t y = region[rows].begin; y < region[rows].end; ++y) {
-        for (int64_t x = region[columns].begin; x < region[columns].end; ++x) {
-          auto [row, column] = place(y, x);
-          if (interpolation == Interpolation::nearest)
-            std::tie(row, column) = std::pair(std::round(row), std::round(column));
-          const auto down = static_cast<float>(row - std::floor(row));
-          const auto right = static_cast<float>(column - std::floor(column));
-          const float* corner =
-              from + (static_cast<int64_t>(std::floor(row)) - reached[rows].begin - part[rows].begin) * stride +
-              (static_cast<int64_t>(std::floor(column)) - reached[columns].begin - part[columns].begin) * channels;
-          for (const float* at = corner; at < corner + channels; ++at) {
-            *to++ = std::lerp(std::lerp(at[0], at[channels], right),
-                              std::lerp(at[stride], at[stride + channels], right), down);
-          }
-        }
-      }
-    }
-  };
-  return derived(window(image, surroundings, fill), shape, needs, compute);
+// A turn of the depth towards another axis, in a volume whose slices are `thickness` pixels apart.
+Matrix tilt_towards(int axis, double angle, double thickness) {
+  Matrix turn = kIdentity;
+  turn[0][0] = turn[axis][axis] = std::cos(angle);
+  turn[0][axis] = -std::sin(angle) / thickness;
+  turn[axis][0] = std::sin(angle) * thickness;
+  return turn;
 }
 
 // One drawn change of geometry, for an image and for whatever goes with it.
-struct Pose {
-  Shape padded_extent;  // The image's, or the crop's where that is larger.
-  Region box;
-  std::optional<Warp> warp;
-  Fill fill = Fill::reflect;
-  bool swaps_axes = false;
-  std::vector<int> flips;
+class Motion {
+ public:
+  Motion(const Shape& extent, const Augmentation& wanted, Dice dice, const Circumstances& circumstances)
+      : extent_(extent), axes_(static_cast<int>(extent.size())), fill_(wanted.fill), dice_(dice) {
+    Shape crop = wanted.crop.empty() ? extent : wanted.crop;
+    if (crop.size() != axes_ || std::ranges::any_of(crop, [](int64_t side) { return side < 1; })) {
+      fail("cannot crop {} from images of size {}. Give one positive size for each axis, height first.",
+           to_string(crop), to_string(extent));
+    }
+    warps_ = wanted.rotation + wanted.shear + wanted.zoom + wanted.shift + wanted.tilt + wanted.elastic > 0;
+    if ((axes_ < 2 || axes_ > 3) && (warps_ || wanted.quarter_turns))
+      fail("--augment can turn, shift, shear, zoom and deform only images and volumes.");
+    if (axes_ < 3 && wanted.tilt > 0) fail("--augment tilt turns volumes out of their plane. For images, use rotate.");
+    int64_t turns = wanted.quarter_turns ? dice.below(4, kTurn) : 0;
+    // A whole image that is not square would change its shape, and so takes half turns alone.
+    if (turns > 0 && wanted.crop.empty() && crop[axes_ - 2] != crop[axes_ - 1]) turns &= 2;
+    swaps_axes_ = turns % 2 == 1;
+    if (swaps_axes_) std::swap(crop[axes_ - 2], crop[axes_ - 1]);
+    for (int axis = 0; axis < axes_; ++axis) {
+      padded_extent_.push_back(std::max(extent[axis], crop[axis]));
+      const int64_t begin = dice.below(padded_extent_[axis] - crop[axis] + 1, kCrop + axis);
+      box_.push_back({begin, begin + crop[axis]});
+      const bool last = axis == axes_ - 1;
+      const bool by_turn = last ? turns >= 2 : axis == axes_ - 2 && (turns == 1 || turns == 2);
+      const bool by_flip = (last ? wanted.flip_columns : wanted.flip_rows) && dice.coin(kFlip + axis);
+      if (by_turn != by_flip) flips_.push_back(axis);
+    }
+    if (circumstances.steer) box_ = circumstances.steer(box_, padded_extent_);
+    if (warps_) draw_warp(wanted, circumstances.spacing);
+  }
 
-  Raster apply(const Raster& image, int64_t factor, Fill padding, Interpolation interpolation) const {
-    Shape extent = padded_extent;
-    Region part = box;
-    for (size_t axis = 0; axis < part.size(); ++axis) {
-      extent[axis] *= factor;
-      part[axis] = {part[axis].begin * factor, part[axis].end * factor};
+  bool only_mirrors() const { return !warps_ && box_ == whole(extent_); }
+  bool shows_nothing_somewhere() const { return padded_extent_ != extent_ || (warps_ && fill_ == Fill::constant); }
+
+  // The image covers the same part of the world as the first, at any resolution.
+  Raster apply(const Raster& image, Fill padding, Interpolation interpolation) const {
+    Shape extent = padded_extent_;
+    Region box = box_;
+    bool is_on_its_grid = true;
+    const auto scaled = [&](int axis, int64_t length) {
+      is_on_its_grid &= length * image.shape()[axis] % extent_[axis] == 0;
+      return ceil_div(length * image.shape()[axis], extent_[axis]);
+    };
+    for (int axis = 0; axis < axes_; ++axis) {
+      extent[axis] = scaled(axis, extent[axis]);
+      const int64_t begin = scaled(axis, box_[axis].begin);
+      box[axis] = {begin, begin + scaled(axis, box_[axis].size())};
     }
     const Raster full = padded(image, extent, padding);
-    return mirror(warp ? warped(full, part, *warp, fill, interpolation) : window(full, part));
+    if (!warps_ && (is_on_its_grid || axes_ < 2)) return mirror(box == whole(extent) ? full : held(window(full, box)));
+    if (axes_ == 2 || leaves_plane_ || image.shape()[0] != extent_[0])
+      return warped(full, warp_for(image, box, axes_), fill_, interpolation);
+    const Raster slices = warped(window(full, {box[0]}), warp_for(image, box, 2), fill_, interpolation);
+    return std::ranges::count(flips_, 0) > 0 ? flipped(slices, 0) : slices;
   }
 
-  Raster mirror(Raster image) const {
-    if (swaps_axes) {
-      std::vector<int> permutation(box.size() + 1);
-      std::iota(permutation.begin(), permutation.end(), 0);
-      std::swap(permutation[box.size() - 2], permutation[box.size() - 1]);
-      image = transposed(image, permutation);
-    }
-    for (int axis : flips) image = flipped(image, axis);
-    return image;
+  Raster mirror(const Raster& image) const {
+    std::vector<int> permutation(axes_ + 1);
+    std::iota(permutation.begin(), permutation.end(), 0);
+    if (swaps_axes_) std::swap(permutation[axes_ - 2], permutation[axes_ - 1]);
+    return reoriented(image, permutation, flips_);
   }
+
+ private:
+  void draw_warp(const Augmentation& wanted, const std::vector<double>& spacing) {
+    const double angle = dice_.either_way(wanted.rotation, kAngle) * kDegree;
+    const double slant = std::tan(dice_.either_way(wanted.shear, kShear) * kDegree);
+    const double scale = 1 + dice_.either_way(wanted.zoom, kZoom);
+    const double cosine = std::cos(angle) / scale;
+    const double sine = std::sin(angle) / scale;
+    matrix_ = {{{1, 0, 0}, {0, cosine - sine * slant, -sine}, {0, sine + cosine * slant, cosine}}};
+    shift_ = {0, dice_.either_way(wanted.shift, kShiftDown), dice_.either_way(wanted.shift, kShiftRight)};
+    elastic_ = wanted.elastic;
+    leaves_plane_ = axes_ == 3 && (wanted.tilt > 0 || elastic_ > 0);
+    if (wanted.tilt == 0) return;
+    const auto thickness = [&](int axis) {
+      return spacing.empty() || !(spacing[0] * spacing[axis] > 0) ? 1 : spacing[0] / spacing[axis];
+    };
+    matrix_ = tilt_towards(1, dice_.either_way(wanted.tilt, kTiltDown) * kDegree, thickness(1)) *
+              tilt_towards(2, dice_.either_way(wanted.tilt, kTiltRight) * kDegree, thickness(2)) * matrix_;
+  }
+
+  // Over the last `count` axes, with the mirroring in it. `box` is the crop in the image's own pixels.
+  Warp warp_for(const Raster& image, const Region& box, int count) const {
+    const auto ratio = [&](int axis) {
+      return static_cast<double>(image.shape()[axis]) / static_cast<double>(extent_[axis]);
+    };
+    const int first = axes_ - count;
+    const int skipped = 3 - count;
+    Warp warp{.key = subkey(dice_.key, kElastic)};
+    for (int i = 0; i < count; ++i) {
+      const int axis = first + i;
+      const auto side = static_cast<double>(box_[axis].size());
+      warp.centre[i] = (static_cast<double>(box_[axis].begin) + side * (0.5 + shift_[skipped + i])) * ratio(axis) - 0.5;
+      warp.elastic[i] = side > 1 ? elastic_ * side * ratio(axis) : 0;
+      // The result's axis i is this one of the crop.
+      const int from = swaps_axes_ && i >= count - 2 ? 2 * count - 3 - i : i;
+      warp.extent.push_back(box[first + from].size());
+      const double step = (std::ranges::count(flips_, axis) > 0 ? -1 : 1) / ratio(first + from);
+      for (int j = 0; j < count; ++j)
+        warp.matrix[j][i] = matrix_[skipped + j][skipped + from] * step * ratio(first + j);
+    }
+    return warp;
+  }
+
+  Shape extent_;
+  int axes_;
+  Fill fill_;
+  Dice dice_;
+  Shape padded_extent_;  // The image's, or the crop's where that is larger.
+  Region box_;
+  bool swaps_axes_ = false;
+  std::vector<int> flips_;
+  bool warps_ = false;
+  bool leaves_plane_ = false;
+  // Along the depth, the rows and the columns: from the centre of the crop to the source, and in shares of the crop.
+  Matrix matrix_ = kIdentity;
+  std::array<double, 3> shift_{};
+  double elastic_ = 0;
 };
 
-Pose draw_geometry(const Shape& extent, const Augmentation& wanted, Dice dice) {
-  const int axes = static_cast<int>(extent.size());
-  Shape crop = wanted.crop.empty() ? extent : wanted.crop;
-  if (crop.size() != axes || std::ranges::any_of(crop, [](int64_t side) { return side < 1; })) {
-    fail("cannot crop {} from images of size {}. Give one positive size for each axis, height first.", to_string(crop),
-         to_string(extent));
-  }
-  Pose geometry{.warp = draw_warp(wanted, dice), .fill = wanted.fill};
-  if (axes < 2 && (geometry.warp || wanted.quarter_turns))
-    fail("--augment can turn, shift, shear and zoom only images and volumes.");
-  int64_t turns = wanted.quarter_turns ? dice.below(4, kTurn) : 0;
-  // A whole image that is not square would change its shape, and so takes half turns alone.
-  if (turns > 0 && wanted.crop.empty() && crop[axes - 2] != crop[axes - 1]) turns &= 2;
-  geometry.swaps_axes = turns % 2 == 1;
-  if (geometry.swaps_axes) std::swap(crop[axes - 2], crop[axes - 1]);
-  for (int axis = 0; axis < axes; ++axis) {
-    geometry.padded_extent.push_back(std::max(extent[axis], crop[axis]));
-    const int64_t begin = dice.below(geometry.padded_extent[axis] - crop[axis] + 1, kCrop + axis);
-    geometry.box.push_back({begin, begin + crop[axis]});
-    const bool last = axis == axes - 1;
-    const bool by_turn = last ? turns >= 2 : axis == axes - 2 && (turns == 1 || turns == 2);
-    const bool by_flip = (last ? wanted.flip_columns : wanted.flip_rows) && dice.coin(kFlip + axis);
-    if (by_turn != by_flip) geometry.flips.push_back(axis);
-  }
-  return geometry;
-}
-
-float rough_mean(const Raster& image) {
-  Shape grid = image.extent();
-  for (int64_t& side : grid) side = std::min<int64_t>(side, 32);
-  const Tensor values = resized(image, grid, Interpolation::nearest).read();
-  return static_cast<float>(std::reduce(values.floats().begin(), values.floats().end(), 0.0) / values.size());
-}
-
-Raster relit(const Raster& image, const Augmentation& wanted, Dice dice) {
-  if (wanted.brightness == 0 && wanted.contrast == 0 && wanted.noise == 0) return image;
-  const auto gain = static_cast<float>(1 + dice.either_way(wanted.contrast, kContrast));
-  const auto offset = static_cast<float>(dice.either_way(wanted.brightness, kBrightness) +
-                                         (gain == 1 ? 0 : (1 - gain) * rough_mean(image)));
-  return {image.shape(), [=, noise = wanted.noise, key = subkey(dice.key, kNoise)](const Region& region, float* to) {
-            image.read(region, to);
-            for_each_run(region, image.shape(), [&](int64_t first, int64_t count) {
-              for (int64_t i = first; i < first + count; ++i, ++to)
-                *to = *to * gain + offset + (noise == 0 ? 0 : noise * gaussian(key, i));
-            });
-          }};
+bool is_image_like(const Raster& raster, const Shape& extent) {
+  return raster && raster.extent().size() == extent.size() && element_count(raster.extent()) > 1;
 }
 
 }  // namespace
 
-float gaussian(uint64_t key, uint64_t counter) {
-  return std::sqrt(-2 * std::log(1 - uniform(key, 2 * counter))) *
-         std::cos(2 * std::numbers::pi_v<float> * uniform(key, 2 * counter + 1));
-}
-
 std::string_view Augmentation::help() {
-  return "flip (hflip, vflip), rot90, rotate=15, shift=0.1, shear=10, zoom=0.2, brightness=0.1, contrast=0.2, "
-         "noise=0.03, "
-         "fill=reflect|nearest|wrap|constant; amounts may be left out";
+  return "flip (hflip, vflip), rot90, rotate=15, tilt=15, shift=0.1, shear=10, zoom=0.2, elastic=0.03, blur=1, "
+         "hue=0.05, gamma=0.4, contrast=0.2, brightness, noise, fill=reflect|nearest|wrap|constant; amounts may be "
+         "left out, and those of brightness and noise then follow the images' deviation";
 }
 
 Augmentation Augmentation::parse(std::string_view list) {
@@ -244,6 +205,7 @@ Augmentation Augmentation::parse(std::string_view list) {
       if (!(given >= 0 && given <= amount->most))
         fail("--augment {} takes a number from 0 to {}, not '{}'.", name, amount->most, value);
       result.*amount->field = given;
+      if (amount->is_relative != nullptr) result.*amount->is_relative = value.empty();
     } else if (name == "fill") {
       result.fill = parse_fill(value);
     } else if (entry == "flip" || entry == "hflip" || entry == "vflip") {
@@ -258,32 +220,51 @@ Augmentation Augmentation::parse(std::string_view list) {
   return result;
 }
 
-Sample augmented(const Sample& sample, const Augmentation& augmentation, bool target_is_mask, uint64_t key) {
+Sample augmented(const Sample& sample, const Augmentation& augmentation, bool target_is_mask, uint64_t key,
+                 const Circumstances& circumstances) {
   const Shape extent = sample.input.extent();
-  const Pose geometry = draw_geometry(extent, augmentation, {key});
+  const Motion motion(extent, augmentation, {key}, circumstances);
   Sample result = sample;
-  result.input = relit(geometry.apply(sample.input, 1, Fill::reflect, Interpolation::linear), augmentation, {key});
+  result.input = relit(motion.apply(sample.input, Fill::reflect, Interpolation::linear), augmentation,
+                       circumstances.values, {key});
+  for (Raster& input : result.further) {
+    if (is_image_like(input, extent)) input = motion.apply(input, Fill::reflect, Interpolation::linear);
+  }
 
-  const Shape target_extent = sample.target.extent();
-  if (target_extent.size() != extent.size() || element_count(target_extent) == 1) return result;
-  const int64_t factor = magnification(extent, target_extent);
-  if (factor == 0) {
-    if (geometry.warp || !augmentation.crop.empty()) {
+  if (!is_image_like(sample.target, extent)) return result;
+  if (magnification(extent, sample.target.extent()) == 0) {
+    // It may have the size of a model's output that lacks a margin, and then covers less than the image.
+    if (!motion.only_mirrors() || !augmentation.crop.empty()) {
       fail(
           "targets of size {} cannot be cropped or warped along with images of size {}. Give targets of the images' "
           "size.",
-          to_string(target_extent), to_string(extent));
+          to_string(sample.target.extent()), to_string(extent));
     }
-    result.target = geometry.mirror(sample.target);
-    if (sample.weight) result.weight = geometry.mirror(sample.weight);
+    for (Raster* raster : {&result.target, &result.weight, &result.weight_map}) {
+      if (*raster) *raster = motion.mirror(*raster);
+    }
     return result;
   }
-  result.target = geometry.apply(sample.target, factor, Fill::constant,
-                                 target_is_mask ? Interpolation::nearest : Interpolation::linear);
-  if (sample.weight || geometry.padded_extent != extent || (geometry.warp && geometry.fill == Fill::constant)) {
-    result.weight = geometry.apply(sample.weight_or_ones(), factor, Fill::constant, Interpolation::nearest);
-  }
+  result.target =
+      motion.apply(sample.target, Fill::constant, target_is_mask ? Interpolation::nearest : Interpolation::linear);
+  if (sample.weight || motion.shows_nothing_somewhere())
+    result.weight = motion.apply(sample.weight_or_ones(), Fill::constant, Interpolation::nearest);
+  if (sample.weight_map) result.weight_map = motion.apply(sample.weight_map, Fill::constant, Interpolation::linear);
   return result;
+}
+
+Dataset with_noise_of(const Dataset& training, const Augmentation& augmentation, const Dataset& validation) {
+  constexpr uint64_t kValidationNoise = 0xda7a3;
+  // Copies and arrays have no name in common, but their values are the same.
+  const Moments& targets = validation.survey().targets;
+  const Moments images = all_of(validation.survey().values);
+  const bool are_the_images = targets.low == images.low && targets.high == images.high &&
+                              std::abs(targets.mean() - images.mean()) <= 1e-9 * images.deviation();
+  if (augmentation.noise == 0 || validation.task() != Task::values || !are_the_images) return validation;
+  const Augmentation noise{.noise = augmentation.noise, .noise_is_relative = augmentation.noise_is_relative};
+  return validation.with_inputs([noise, values = training.survey().normalised](int64_t number, const Raster& input) {
+    return relit(input, noise, values, {subkey(kValidationNoise, number)});
+  });
 }
 
 }  // namespace ortrain::data

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
+#include "data/sampling/prefetch.h"
 #include "runtime/error.h"
+#include "runtime/host.h"
 #include "runtime/random.h"
 
 namespace ortrain::data {
@@ -12,12 +15,6 @@ namespace {
 // Apart from the streams that dropout takes from the same seed.
 enum Stream : uint64_t { kOrder = 0xda7a0, kBatchOrder, kAugmentation };
 
-// Small samples are worked out ahead, by whoever prefetches; large ones stay views, to be read by region.
-Raster ready(const Raster& raster) {
-  constexpr int64_t kMostElements = 1 << 18;
-  return raster && element_count(raster.shape()) <= kMostElements ? Raster(raster.read()) : raster;
-}
-
 void grow(Shape& largest, const Shape& extent) {
   largest.resize(extent.size());
   for (size_t axis = 0; axis < extent.size(); ++axis) largest[axis] = std::max(largest[axis], extent[axis]);
@@ -25,45 +22,90 @@ void grow(Shape& largest, const Shape& extent) {
 
 }  // namespace
 
-TrainingBatches::TrainingBatches(Dataset dataset, int64_t batch, Augmentation augmentation, uint64_t seed)
-    : dataset_(std::move(dataset)), batch_(batch), augmentation_(std::move(augmentation)), seed_(seed) {
+TrainingBatches::TrainingBatches(Dataset dataset, int64_t batch, Augmentation augmentation, uint64_t seed,
+                                 Sampling sampling)
+    : dataset_(std::move(dataset)),
+      batch_(batch),
+      augmentation_(std::move(augmentation)),
+      seed_(seed),
+      sampling_(sampling) {
   if (batch < 1) fail("--batch must be at least 1.");
+  if (!(sampling.foreground >= 0 && sampling.foreground <= 1))
+    fail("--foreground is a share of the crops, from 0 to 1.");
+  const bool has_places = magnification(dataset_.at(0).image.extent(), dataset_.at(0).target.extent()) > 0 &&
+                          augmentation_.crop.size() == dataset_.extent(0).size();
+  if (sampling.foreground > 0 && (!has_places || dataset_.task() == Task::values))
+    fail("--foreground centres crops on the classes of masks. Give --crop and masks, or leave it out.");
+  sampling_.labelled_only &= has_places && dataset_.has_ignored_pixels();
+  if (sampling_.foreground > 0 || sampling_.labelled_only) find_spots();
+  for (int64_t index = 0; index < dataset_.size(); ++index) {
+    if (!sampling_.labelled_only || spots_[index].has_labels()) members_.push_back(index);
+  }
+  if (members_.empty()) fail("no pixel of the training masks counts. Check --ignore-label, and the images' no-data.");
 }
 
-std::vector<std::vector<int64_t>> TrainingBatches::arrange(int64_t epoch) const {
-  const uint64_t key = subkey(subkey(seed_, kOrder), epoch);
+void TrainingBatches::find_spots() {
+  constexpr int64_t kAllSpots = 1 << 21;
+  const int64_t lists = dataset_.size() * std::max<int64_t>(2, dataset_.options().target.channels);
+  const size_t most = 2 * std::clamp<int64_t>(kAllSpots / lists / 2, 8, 1 << 14);
+  Prefetcher<Spots> each([&](int64_t index) { return Spots(dataset_, index, augmentation_.crop, most); }, 0,
+                         dataset_.size(), inspect_host().cores);
+  while (!each.done()) spots_.push_back(each.next());
+}
+
+TrainingBatches::Batches TrainingBatches::arrange(int64_t pass) const {
+  const uint64_t key = subkey(subkey(seed_, kOrder), pass);
   std::vector<std::tuple<Shape, uint64_t, int64_t>> order;
-  for (int64_t index = 0; index < dataset_.size(); ++index) {
+  for (const int64_t index : members_)
     order.emplace_back(augmentation_.crop.empty() ? dataset_.extent(index) : Shape{}, subkey(key, index), index);
-  }
   std::ranges::sort(order);
-  std::vector<std::vector<int64_t>> batches(per_epoch());
-  for (int64_t place = 0; place < dataset_.size(); ++place)
-    batches[place / batch_].push_back(std::get<2>(order[place]));
+  Batches batches(per_pass());
+  for (size_t place = 0; place < order.size(); ++place) batches[place / batch_].push_back(std::get<2>(order[place]));
   // Sizes take turns, and the smaller batch stays last.
-  std::ranges::sort(batches.begin(), batches.begin() + dataset_.size() / batch_, {},
+  std::ranges::sort(batches.begin(), batches.begin() + std::ssize(order) / batch_, {},
                     [&](const std::vector<int64_t>& batch) {
-                      return subkey(subkey(subkey(seed_, kBatchOrder), epoch), batch.front());
+                      return subkey(subkey(subkey(seed_, kBatchOrder), pass), batch.front());
                     });
   return batches;
 }
 
+const TrainingBatches::Batches& TrainingBatches::arranged(int64_t pass) const {
+  if (std::exchange(arranged_pass_, pass) != pass) arranged_ = arrange(pass);
+  return arranged_;
+}
+
 std::vector<int64_t> TrainingBatches::indices(int64_t step) const {
   const std::lock_guard lock(mutex_);
-  if (const int64_t epoch = step / per_epoch(); epoch != arranged_epoch_) {
-    arranged_ = arrange(epoch);
-    arranged_epoch_ = epoch;
+  if (!fills_batches()) return arranged(step / per_pass())[step % per_pass()];
+  std::vector<int64_t> result;
+  for (int64_t drawn = step * batch_; drawn < (step + 1) * batch_; ++drawn) {
+    const int64_t place = drawn % std::ssize(members_);
+    result.push_back(arranged(drawn / std::ssize(members_))[place / batch_][place % batch_]);
   }
-  return arranged_[step % per_epoch()];
+  return result;
+}
+
+Circumstances TrainingBatches::circumstances(int64_t index, Dice dice) const {
+  Circumstances result{dataset_.survey().normalised, dataset_.spacing(index)};
+  if (spots_.empty()) return result;
+  result.steer = [this, index, dice](const Region& crop, const Shape& extent) {
+    const Dice steering{subkey(dice.key, kSteering)};
+    if (uniform(dice.key, kSteering) < sampling_.foreground) {
+      if (std::optional<Region> centred = spots_[index].on_foreground(crop, extent, steering)) return *centred;
+    }
+    return sampling_.labelled_only ? spots_[index].on_labels(crop, extent, steering) : crop;
+  };
+  return result;
 }
 
 std::vector<Sample> TrainingBatches::samples(int64_t step) const {
-  const uint64_t key = subkey(subkey(seed_, kAugmentation), step);
+  const uint64_t step_key = subkey(subkey(seed_, kAugmentation), step);
   std::vector<Sample> result;
-  for (int64_t index : indices(step)) {
-    const Sample sample =
-        augmented(dataset_.plain_sample(index), augmentation_, dataset_.class_map().has_value(), subkey(key, index));
-    result.push_back({ready(dataset_.standardise(index, sample.input)), ready(sample.target), ready(sample.weight)});
+  for (const int64_t index : indices(step)) {
+    const uint64_t key = subkey(step_key, fills_batches() ? std::ssize(result) : index);
+    result.push_back(
+        dataset_.finished(index, augmented(dataset_.compact_sample(index), augmentation_,
+                                           dataset_.class_map().has_value(), key, circumstances(index, {key}))));
   }
   return result;
 }
@@ -108,6 +150,7 @@ Sample collate(const std::vector<Sample>& samples, const Shape& input_extent, co
 
   std::vector<Raster> targets;
   std::vector<Raster> weights;
+  std::vector<Raster> weight_maps;
   bool all_count = true;
   for (const Sample& sample : samples) {
     if (target_box.size() > sample.target.extent().size()) {
@@ -117,7 +160,9 @@ Sample collate(const std::vector<Sample>& samples, const Shape& input_extent, co
     all_count &= !sample.weight && contains(whole(sample.target.shape()), target_box);
     targets.push_back(window(sample.target, target_box, Fill::constant));
     weights.push_back(window(sample.weight_or_ones(), target_box, Fill::constant));
+    if (sample.weight_map) weight_maps.push_back(window(sample.weight_map, target_box, Fill::constant));
   }
+  if (!weight_maps.empty()) batch.weight_map = stacked(std::move(weight_maps));
   batch.target = stacked(std::move(targets));
   if (!all_count) batch.weight = stacked(std::move(weights));
   return batch;

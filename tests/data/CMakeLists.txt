@@ -1,3 +1,8 @@
 find_package(GIF REQUIRED)
 find_package(TIFF REQUIRED)
 ortrain_tests(data ortrain_data GIF::GIF TIFF::TIFF)
+
+# For ./run fuzz images.
+add_executable(fuzz_images EXCLUDE_FROM_ALL fuzz_images.cpp)
+target_link_libraries(fuzz_images PRIVATE ortrain_data)
+target_link_options(fuzz_images PRIVATE -fsanitize=fuzzer)

@@ -5,7 +5,7 @@
 #include "data/output/synthetic.h"
 #include "data/sampling/batches.h"
 #include "runtime/error.h"
-#include "tests/data/pictures.h"
+#include "tests/data/datasets.h"
 
 namespace ortrain::data {
 namespace {
@@ -61,26 +61,6 @@ TEST(ClassMap, ParsesAndSurvivesStorage) {
   expect_error([] { ClassMap::parse("0,red"); }, {"red"});
   expect_error([] { ClassMap::deserialise("v2;0,1;;exact;indices"); }, {"newer"});
 }
-
-class Datasets : public ::testing::Test {
- protected:
-  void add(const std::string& name, const Floats& mask, int64_t channels = 1) const {
-    save_row(folder_ / "images" / (stem_of(name) + ".png"), Floats(mask.size() / channels, 51));
-    save_row(folder_ / "masks" / name, mask, channels);
-  }
-
-  Dataset open(int64_t channels, DatasetOptions options = {}) const {
-    options.target.channels = channels;
-    return {folder_ / "images", folder_ / "masks", options};
-  }
-
-  static bool warns(const Dataset& set, std::string_view words) {
-    return std::ranges::any_of(set.warnings(),
-                               [&](const std::string& line) { return line.find(words) != std::string::npos; });
-  }
-
-  ScratchFolder folder_;
-};
 
 TEST_F(Datasets, ValuesAreRankedOverTheWholeSet) {
   add("a.png", {0, 255});
@@ -143,11 +123,11 @@ TEST_F(Datasets, TheWhiteOfOneBitIsTheOtherMasksForeground) {
   }
 }
 
-TEST_F(Datasets, GuessedPairsAreToldOf) {
+TEST_F(Datasets, GuessedPairsNeedTheUsersWord) {
   add("a.png", {0, 255});
-  EXPECT_FALSE(warns(open(1), "guess"));
   std::filesystem::rename(folder_ / "masks" / "a.png", folder_ / "masks" / "zebra.png");
-  EXPECT_TRUE(warns(open(1), "guess") && warns(open(1), "zebra.png"));
+  expect_error([&] { open(1); }, {"guess", "zebra.png", "--guess-pairs"});
+  EXPECT_EQ(open(1, {.accept_guessed_pairs = true}).size(), 1);
 }
 
 TEST_F(Datasets, ColoursAreClasses) {

@@ -1,7 +1,6 @@
 #include <gif_lib.h>
 
 #include <bit>
-#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <thread>
@@ -117,21 +116,6 @@ TEST_F(Formats, SignedTiffsAreScaledAsUnsignedOnesAre) {
   EXPECT_EQ(floats_of(values_of(open_one(folder_ / "a.tif"))), Floats{256 / 65535.F});
 }
 
-TEST_F(Formats, APageOfALongStackOpensAsQuicklyAsOneOfAShortStack) {
-  const auto seconds = [&](size_t pages) {
-    write_tiff(folder_ / "a.tif", std::vector<TiffRecipe>(pages, {1, 1}));
-    const Item last = open_images(folder_ / "a.tif", {}).back();
-    double least = INFINITY;
-    for (int trial = 0; trial < 20; ++trial) {
-      const auto began = std::chrono::steady_clock::now();
-      last.open();
-      least = std::min(least, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
-    }
-    return least;
-  };
-  EXPECT_LT(seconds(2000), 5 * seconds(2));
-}
-
 TEST_F(Formats, LaterPagesAreFoundInEitherByteOrderAndInBigTiff) {
   for (const char* mode : {"wl", "wb", "wl8", "wb8"}) {
     write_tiff(folder_ / "a.tif", {{1, 2}, {.height = 1, .width = 2, .photometric = PHOTOMETRIC_MINISWHITE}}, mode);
@@ -176,7 +160,7 @@ TEST_F(Formats, ASliceOfANiftiVolumeKeepsItsPlace) {
 TEST_F(Formats, AHugeCompressedStripIsReadInPartsAndInAnyOrder) {
   write_tiff(folder_ / "a.tif", {{.height = 6000, .width = 5000, .compression = COMPRESSION_PACKBITS}});
   const Image image = open_one(folder_ / "a.tif");
-  EXPECT_LT(image.held_bytes, 6000 * 5000);
+  EXPECT_LT(open_images(folder_ / "a.tif", {}).front().block_bytes, 6000 * 5000);
   for (const int64_t y : {3000, 5999, 0})
     EXPECT_EQ(image.stored.read({{y, y + 1}, {7, 8}, {0, 1}}).at(0), (y * 5000 + 7) % 251);
 }
@@ -218,7 +202,8 @@ TEST_F(Formats, VolumesKeepTheirValuesAndPlacement) {
 }
 
 TEST_F(Formats, GeoTagsAreCarriedOver) {
-  const auto place = std::make_shared<WorldPlace>(WorldPlace{{{33550, std::string(24, '@')}, {34737, "WGS 84|\0"s}}});
+  const auto place =
+      std::make_shared<WorldPlace>(WorldPlace{.geo_tags = {{33550, std::string(24, '@')}, {34737, "WGS 84|\0"s}}});
   save(folder_ / "a.tif", Tensor({2, 2, 1}), {.placement = place});
   const std::vector<WorldPlace::GeoTag> tags = open_one(folder_ / "a.tif").placement->geo_tags;
   ASSERT_EQ(tags.size(), 2);

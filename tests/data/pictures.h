@@ -51,6 +51,7 @@ struct TiffRecipe {
   int subfile = 0;
   int format = SAMPLEFORMAT_UINT;
   const char* description = "";
+  int first = 0;  // The first byte.
 };
 
 // One strip for each plane, whose bytes count up.
@@ -73,7 +74,7 @@ inline void write_tiff(const std::filesystem::path& file, const std::vector<Tiff
     TIFFSetField(tiff, TIFFTAG_IMAGEDESCRIPTION, page.description);
     std::vector<uint8_t> bytes(TIFFStripSize(tiff));
     for (uint32_t strip = 0; strip < TIFFNumberOfStrips(tiff); ++strip) {
-      for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = (strip * bytes.size() + i) % 251;
+      for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = (page.first + strip * bytes.size() + i) % 251;
       TIFFWriteEncodedStrip(tiff, strip, bytes.data(), std::ssize(bytes));
     }
     TIFFWriteDirectory(tiff);

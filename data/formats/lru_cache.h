@@ -13,6 +13,8 @@ class LruCache {
  public:
   explicit LruCache(int64_t limit) : limit_(limit) {}
 
+  int64_t bytes() const { return bytes_; }
+
   const Value* find(const Key& key) {
     const auto place = places_.find(key);
     if (place == places_.end()) return nullptr;
