@@ -11,7 +11,8 @@ include(cmake/Settings.cmake)
 # What users run. Folders add their programs and plug-ins to it.
 add_custom_target(product)
 
-foreach(folder runtime ops models compiler executor backends/cpu backends/cuda backends/cluster data training jobs cli api)
+foreach(folder runtime ops models compiler executor backends/cpu backends/cuda backends/cluster data training recipe jobs
+               cli api)
   add_subdirectory(${folder})
 endforeach()
 

@@ -2,10 +2,9 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(ortrain_library SHARED ${sources})
 add_library(ortrain::ortrain ALIAS ortrain_library)
-target_link_libraries(ortrain_library PRIVATE ortrain_cli)
+target_link_libraries(ortrain_library PRIVATE ortrain_jobs)
 target_include_directories(ortrain_library PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(ortrain_library INTERFACE cxx_std_17)
-target_compile_definitions(ortrain_library PRIVATE ORTRAIN_VERSION="${PROJECT_VERSION}")
 target_link_options(ortrain_library PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(ortrain_library PROPERTIES OUTPUT_NAME ortrain EXPORT_NAME ortrain
                                                  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -1,5 +1,8 @@
 #include "api/arrays.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -22,6 +25,21 @@ class PartWriter final : public data::Writer {
   Region part_;
 };
 
+// One channel with the values that the training masks had or, where those were colours, with the classes' numbers.
+data::Raster masks_of(const data::Raster& output, const data::OutputOptions& look) {
+  const int64_t channels = output.channels();
+  const data::Classifier classify(channels, look);
+  std::vector<float> values;
+  for (int index = 0; index < classify.classes(); ++index) {
+    const data::Label label = look.class_map.value_or(data::ClassMap::plain(channels)).label_for(index);
+    values.push_back(label);
+  }
+  if (std::ranges::max(values) >= data::kFirstColour) std::iota(values.begin(), values.end(), 0.0F);
+  return data::mapped(output, 1, [=](const float* from, float* to, int64_t pixels) {
+    for (int64_t pixel = 0; pixel < pixels; ++pixel) to[pixel] = values[classify(from + pixel * channels)];
+  });
+}
+
 }  // namespace
 
 Tensor to_tensor(const api::Array& array, const std::string& name) {
@@ -34,10 +52,19 @@ Tensor to_tensor(const api::Array& array, const std::string& name) {
 
 api::Array to_array(const Tensor& tensor) { return {tensor.shape(), {tensor.floats().begin(), tensor.floats().end()}}; }
 
-data::ImageSet open_data(api::Data data, const data::Layout& layout, const std::string& name) {
+data::ImageSet open_data(const api::Data& data, const data::Layout& layout, const std::string& name) {
   if (const auto* path = std::get_if<std::filesystem::path>(&data)) return data::open_images(*path, layout);
-  const api::Array array = std::get<api::Array>(std::move(data));
-  return data::images_of(to_tensor(array, name), layout, name);
+  if (const auto* array = std::get_if<api::Array>(&data)) return data::images_of(to_tensor(*array, name), layout, name);
+  data::ImageSet items;
+  for (const std::filesystem::path& path : std::get<std::vector<std::filesystem::path>>(data))
+    std::ranges::move(data::open_images(path, layout), std::back_inserter(items));
+  if (items.empty()) fail("the list of {} is empty.", name);
+  return items;
+}
+
+void ArrayDestination::expect(const data::ImageSet& items, const data::OutputOptions& look) {
+  items_ = std::ssize(items);
+  look_ = look;
 }
 
 std::shared_ptr<data::Writer> ArrayDestination::open(int64_t item, const Shape& shape, const data::Image& source) {
@@ -62,8 +89,9 @@ api::Array ArrayDestination::result() const {
   const data::Raster ours(all_->shape(), [this](const Region& region, float* to) {
     copy_box(region, all_->data(), whole(all_->shape()), to, region, sizeof(float));
   });
-  const data::Raster users = data::transposed(ours, to_users_);
-  api::Array array{users.shape(), std::vector<float>(all_->size())};
+  const data::Raster users =
+      data::transposed(look_.rendering == data::Rendering::mask ? masks_of(ours, look_) : ours, to_users_);
+  api::Array array{users.shape(), std::vector<float>(element_count(users.shape()))};
   users.read(whole(array.shape), array.values.data());
   return array;
 }

@@ -4,10 +4,16 @@
 
 namespace ortrain {
 
-api::Metrics metrics_of(const EpochRecord& epoch, const std::vector<std::string>& class_names) {
-  api::Metrics metrics = {{"epoch", epoch.epoch}, {"step", epoch.step}};
-  for (const auto& [name, value] : measures_of(epoch, class_names)) metrics[name] = value;
-  return metrics;
+// An epoch that was cut short comes again when its run is resumed.
+void Listener::record(const EpochRecord& epoch) {
+  if (!call.history.empty() && call.history.back().at("epoch") == epoch.epoch) call.history.pop_back();
+  call.history.push_back({{"epoch", epoch.epoch}, {"step", epoch.step}});
+  for (const auto& [name, value] : measures_of(epoch, call.class_names)) call.history.back()[name] = value;
+}
+
+void Listener::run_started(const RunStart& start) {
+  call.class_names = start.class_names;
+  for (const EpochRecord& epoch : start.history) record(epoch);
 }
 
 void Listener::step_ended(const StepRecord& step) {
@@ -19,7 +25,8 @@ void Listener::step_ended(const StepRecord& step) {
 }
 
 void Listener::epoch_ended(const EpochRecord& epoch) {
-  tell(call.callbacks.on_epoch, metrics_of(epoch, call.class_names));
+  record(epoch);
+  tell(call.callbacks.on_epoch, api::Metrics(call.history.back()));
 }
 
 bool Listener::wants_stop() {

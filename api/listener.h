@@ -8,14 +8,13 @@
 
 namespace ortrain {
 
-api::Metrics metrics_of(const EpochRecord& epoch, const std::vector<std::string>& class_names);
-
 // What a callback throws is held and counts as a request to stop, so that training still ends with a checkpoint.
 class Listener final : public Observer {
  public:
   struct Call {
     api::Callbacks callbacks;
     std::vector<std::string> class_names;
+    std::vector<api::Metrics> history;
     std::exception_ptr thrown;
   };
 
@@ -24,11 +23,16 @@ class Listener final : public Observer {
 
   void note(const std::string& message) override { tell(call.callbacks.on_message, message, false); }
   void warn(const std::string& message) override { tell(call.callbacks.on_message, message, true); }
+  void run_started(const RunStart& start) override;
   void step_ended(const StepRecord& step) override;
   void epoch_ended(const EpochRecord& epoch) override;
+  bool looks_at_steps() const override { return call.callbacks.on_step != nullptr; }
+  bool looks_at_epochs() const override { return call.callbacks.on_epoch != nullptr; }
   bool wants_stop() override;
 
  private:
+  void record(const EpochRecord& epoch);
+
   template <typename Callback, typename... Arguments>
   void tell(const Callback& callback, const Arguments&... arguments) {
     try {

@@ -1,14 +1,10 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(tomlplusplus REQUIRED)
 
 # All of the command but its main(), so that tests can call it.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 add_library(ortrain_cli STATIC ${sources})
-target_link_libraries(ortrain_cli PUBLIC ortrain_jobs nlohmann_json::nlohmann_json
-                                    PRIVATE CLI11::CLI11 tomlplusplus::tomlplusplus)
-target_compile_definitions(ortrain_cli PRIVATE ORTRAIN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ortrain_cli PUBLIC ortrain_jobs PRIVATE CLI11::CLI11)
 # These wait for people, and take half as long to compile this way.
 target_compile_options(ortrain_cli PRIVATE -O0)
 

@@ -3,31 +3,18 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 
-#include "cli/command.h"
-#include "cli/option_file.h"
+#include "cli/commands.h"
 #include "cli/stop_signal.h"
+#include "jobs/job.h"
 #include "runtime/error.h"
 
 namespace ortrain {
 namespace {
 
-using Commands = std::vector<std::unique_ptr<Command>>;
-using Words = std::vector<std::string>;
-
-Commands all_commands() {
-  Commands commands;
-  for (const auto make :
-       {make_train_command, make_eval_command, make_infer_command, make_optimize_command, make_profile_command,
-        make_inspect_command, make_devices_command, make_new_unet_command, make_new_cells_command}) {
-    commands.push_back(make());
-  }
-  return commands;
-}
-
-std::string overview(const Commands& commands) {
+std::string overview() {
   std::string page =
       "ortrain trains and runs ONNX models on images of any size, over any number of devices.\n\nCommands:\n";
-  for (const auto& command : commands) page += text("  {:<11}{}\n", command->help().name, command->help().summary);
+  for (const CommandHelp& command : all_commands()) page += text("  {:<11}{}\n", command.name, command.summary);
   return page + R"(
 Examples:
   ortrain new unet --out unet.onnx
@@ -39,14 +26,14 @@ Examples:
 }
 
 // Takes the command's name off the front of the words.
-Command& choose(const Commands& commands, Words& words) {
+const CommandHelp& choose(Words& words) {
   Words names;
-  for (const auto& command : commands) {
-    names.push_back(command->help().name);
-    const Words name = split_list(names.back(), ' ');
+  for (const CommandHelp& command : all_commands()) {
+    names.emplace_back(command.name);
+    const Words name = split_at(' ', command.name);
     if (words.size() < name.size() || !std::equal(name.begin(), name.end(), words.begin())) continue;
     words.erase(words.begin(), words.begin() + std::ssize(name));
-    return *command;
+    return command;
   }
   if (words.front() == "new") throw UsageError("say what to make: `ortrain new unet` or `ortrain new cells`.");
   const std::string guess = words.front() == "predict" ? "infer" : closest(words.front(), names);
@@ -54,20 +41,20 @@ Command& choose(const Commands& commands, Words& words) {
       text("there is no command '{}'.{}", words.front(), guess.empty() ? "" : text(" Did you mean {}?", guess)));
 }
 
-void add_to(CLI::App& app, const Option& option, Arguments& arguments) {
-  std::string names = option.is_positional ? option.placeholder : "--" + option.name;
+void add_to(CLI::App& app, const Option& option, Settings& arguments) {
+  std::string names = option.is(Option::kPositional) ? option.placeholder : "--" + option.name;
   if (!option.alias.empty()) names += ",--" + option.alias;
   std::string help = option.help;
-  if (option.is_required && !option.is_positional) help += " (required)";
-  if (!option.fallback.empty()) help += text(" [{}]", option.fallback);
+  if (option.is(Option::kRequired) && !option.is(Option::kPositional)) help += " (required)";
+  if (const Words usual = option.print(); !usual.empty()) help += text(" [{}]", print_value(usual));
   const auto keep = [&arguments, &option](const Words& words) {
-    arguments[option.name] = option.is_repeatable ? words : Words{words.back()};
+    arguments[option.name] = option.is(Option::kRepeatable) ? words : Words{words.back()};
     return true;
   };
   CLI::Option* added = app.add_option(names, keep, help)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-  if (option.is_positional) {
+  if (option.is(Option::kPositional)) {
     added->multi_option_policy(CLI::MultiOptionPolicy::Throw);
-    if (option.is_repeatable) added->expected(1, -1)->allow_extra_args();
+    if (option.is(Option::kRepeatable)) added->expected(1, -1)->allow_extra_args();
     return;
   }
   added->group(option.group)->option_text(option.placeholder.empty() ? " " : option.placeholder);
@@ -85,10 +72,12 @@ void add_to(CLI::App& app, const Option& option, Arguments& arguments) {
 }
 
 // Nothing if the help was asked for, and has been printed.
-std::optional<Arguments> parse(const CommandHelp& help, const Options& options, const Words& words, std::ostream& out) {
-  CLI::App app(help.summary, "ortrain " + help.name);
+std::optional<Settings> parse(const CommandHelp& help, const Words& words, std::ostream& out) {
+  Recipe defaults(help.command);
+  const Options options = options_of(defaults);
+  CLI::App app(help.summary, text("ortrain {}", help.name));
   app.allow_extras();
-  Arguments arguments;
+  Settings arguments;
   for (const Option& option : options.all()) add_to(app, option, arguments);
   app.get_help_ptr()->group("General");
   try {
@@ -103,27 +92,23 @@ std::optional<Arguments> parse(const CommandHelp& help, const Options& options, 
   return arguments;
 }
 
-void run_command(Command& command, const Words& words, Streams streams) {
-  Options options;
-  command.declare(options);
-  bool json = false;
-  std::filesystem::path config;
-  options.group("General");
-  options.value("config", "FILE", "Take options from a TOML file; the command line wins", config).unrecorded();
-  options.flag("json", "Print one JSON object, and nothing else, on the standard output", json).unrecorded();
-  std::optional<Arguments> arguments = parse(command.help(), options, words, streams.out);
-  if (!arguments) return;
-  if (arguments->contains("config"))
-    add_stored(*arguments, read_option_file(arguments->at("config").front(), options), options);
-  command.complete(*arguments, options);
-  options.apply(*arguments);
-  Console console(streams, json);
-  command.run({console, options, *arguments});
+void run_command(const CommandHelp& help, const Words& words, Streams streams) {
+  const std::optional<Settings> typed = parse(help, words, streams.out);
+  if (!typed) return;
+  const Recipe recipe = resolve(help.command, *typed);
+  Console console(streams, recipe.json);
+  const Answer answer = perform(recipe, console);
+  if (!recipe.json || !answer.is_the_result) {
+    for (const std::string& line : answer.lines) console.say(line);
+  }
+  if (recipe.json) console.print_json(answer.json);
+  if (answer.interrupted) throw Interrupted();
+  if ((recipe.json || answer.is_the_result) && !console.has_been_heard())
+    fail("cannot write the answer to the standard output. Check where that leads, and that there is room.");
 }
 
 // `help_call` becomes the call that explains what was tried.
 void dispatch(Words words, Streams streams, std::string& help_call) {
-  const Commands commands = all_commands();
   if (words.empty())
     throw UsageError("name a command: train, eval, infer, optimize, profile, inspect, devices or new.");
   if (words.front() == "help") {
@@ -133,10 +118,10 @@ void dispatch(Words words, Streams streams, std::string& help_call) {
   if (words.front() == "--version") {
     streams.out << "ortrain " ORTRAIN_VERSION "\n";
   } else if (words.front() == "--help" || words.front() == "-h" || words == Words{"new", "--help"}) {
-    streams.out << overview(commands);
+    streams.out << overview();
   } else {
-    Command& command = choose(commands, words);
-    help_call = text("ortrain {} --help", command.help().name);
+    const CommandHelp& command = choose(words);
+    help_call = text("ortrain {} --help", command.name);
     run_command(command, words, streams);
   }
 }

@@ -7,6 +7,7 @@
 #include "cli/stop_signal.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
+#include "training/report/measures.h"
 
 namespace ortrain {
 namespace {
@@ -32,6 +33,8 @@ void Console::say(const std::string& line) { write(json_ ? streams_.err : stream
 void Console::print_json(const std::string& json) { write(streams_.out, json); }
 void Console::note(const std::string& message) { write(streams_.err, "note: " + message); }
 void Console::warn(const std::string& message) { write(streams_.err, "warning: " + message); }
+void Console::work_begins() { catch_stop_signals(); }
+bool Console::has_been_heard() const { return streams_.out.good(); }
 bool Console::wants_stop() { return stop_signal() != 0; }
 
 void Console::clear_bar() {
@@ -57,7 +60,7 @@ void Console::progress(const std::string& activity, int64_t done, int64_t total)
 
 void Console::run_started(const RunStart& start) {
   total_steps_ = start.total_steps;
-  total_epochs_ = ceil_div(start.total_steps, start.steps_per_epoch);
+  total_epochs_ = start.total_epochs;
   say(text("training on {} samples{} in batches of {}: {} steps, {} an epoch", start.training_samples,
            start.validation_samples > 0 ? text(" (and validating on {})", start.validation_samples) : "", start.batch,
            start.total_steps, start.steps_per_epoch));
@@ -81,21 +84,6 @@ void Console::epoch_ended(const EpochRecord& epoch) {
   if (epoch.validation)
     line += text(" | validation: {}{}", format_scores(*epoch.validation), epoch.best ? " (best)" : "");
   say(line);
-}
-
-std::string format_scores(const Scores& scores) {
-  std::string line = text("loss {:.4g}", scores.loss);
-  if (scores.overall) line += text(", IoU {:.3f}, Dice {:.3f}", scores.overall->iou, scores.overall->dice);
-  if (scores.psnr) line += text(", PSNR {:.2f} dB", *scores.psnr);
-  return line;
-}
-
-std::string format_devices(const Plan& plan) {
-  std::string line;
-  for (const DevicePlan& device : plan.devices) {
-    line += text("{}{} ({})", line.empty() ? "" : ", ", device.name, format_bytes(device.planned_bytes));
-  }
-  return plan.devices.size() > 1 ? text("{}, strategy {}", line, name_of(plan.strategy)) : line;
 }
 
 }  // namespace ortrain

@@ -22,15 +22,15 @@ class Console : public Observer {
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;
 
-  bool wants_json() const { return json_; }
-  // For a process that does not lead.
-  void mute() { muted_ = true; }
   // For people. With --json it goes to the standard error.
   void say(const std::string& line);
   void print_json(const std::string& json);
-  // For work that has steps but no epochs.
-  void expect_steps(int64_t total) { total_steps_ = total; }
+  // Whether all that went to the standard output has arrived.
+  bool has_been_heard() const;
 
+  void work_begins() override;
+  void steps_back() override { muted_ = true; }
+  void expect_steps(int64_t total) override { total_steps_ = total; }
   void note(const std::string& message) override;
   void warn(const std::string& message) override;
   void progress(const std::string& activity, int64_t done, int64_t total) override;
@@ -56,9 +56,5 @@ class Console : public Observer {
   int64_t total_epochs_ = 0;
   double recent_step_seconds_ = 0;
 };
-
-std::string format_scores(const Scores& scores);  // "loss 0.2113, IoU 0.903, Dice 0.949"
-// "cpu:0 (12.0 MiB), cpu:1 (12.0 MiB), strategy data"
-std::string format_devices(const Plan& plan);
 
 }  // namespace ortrain

@@ -107,13 +107,6 @@ void warn_of_few_cores(Network& network, bool has_gpus, int cores, Observer& obs
 
 }  // namespace
 
-Precision parse_precision(const std::string& name) {
-  for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::bf16, Precision::fp16}) {
-    if (name == name_of(precision)) return precision;
-  }
-  fail("there is no precision '{}'. Use fp32, tf32, bf16 or fp16.", name);
-}
-
 std::unique_ptr<Backend> open_backend(const ExecutionOptions& options, Observer& observer) {
   if (options.threads < 0) fail("--threads may not be negative.");
   std::vector<std::string> names = options.devices.empty() ? default_devices(observer) : options.devices;

@@ -1,11 +1,9 @@
 #include "jobs/engine.h"
 
-#include <cmath>
-
 #include "compiler/program/analysis.h"
 #include "executor/agreement.h"
 #include "executor/speeds.h"
-#include "runtime/error.h"
+#include "training/step/finite.h"
 
 namespace ortrain {
 
@@ -22,21 +20,22 @@ std::string digests_of(const NamedTensors& variables) {
 
 }  // namespace
 
-Engine::Engine(const std::filesystem::path& model, const LoadOptions& load, ExecutionOptions execution,
-               Observer& observer)
-    : model_(model, load),
-      geometry_(model_),
-      metadata_(model_.metadata()),
-      execution_(std::move(execution)),
-      observer_(&observer),
-      backend_(open_backend(execution_, observer)) {
+Engine::Engine(const Recipe& recipe, Observer& observer)
+    : model_(recipe.model, recipe.load), geometry_(model_), execution_(recipe.execution), observer_(&observer) {
+  try {
+    card = read_card(model_.metadata());
+  } catch (const Error& error) {
+    fail("{}: {}", recipe.model.string(), error.what());
+  }
+  backend_ = open_backend(execution_, observer);
+  if (!leads()) observer.steps_back();
   for (const std::string& note : measure_unequal_devices(*backend_)) this->observer().note(note);
 }
 
 Session& Engine::session() {
   if (!session_) {
     NamedTensors variables = model_.take_variables();
-    if (backend_->devices().back().rank > 0) require_agreement(*backend_, "the model's weights", digests_of(variables));
+    if (!is_alone()) require_agreement(*backend_, "the model's weights", digests_of(variables));
     session_ = std::make_unique<Session>(*backend_, std::move(variables), SessionOptions{execution_.spill_directory});
   }
   return *session_;
@@ -48,12 +47,11 @@ Step Engine::compile(const Graph& graph, bool quiet, const std::vector<int64_t>&
   PlanOptions options = execution_.plan;
   if (!memory.empty()) options.memory = memory;
   Step step{.plan = make_plan(graph, *backend_, options)};
-  require_fit(step.plan);
   std::vector<std::string> notes =
       execution_.log_placement ? placement_log(*step.plan.program) : std::vector<std::string>();
   notes.insert(notes.begin(), step.plan.notes.begin(), step.plan.notes.end());
   for (const std::string& note : notes) {
-    if (!quiet && told_.insert(note).second) observer().note(note);
+    if (!quiet && step.plan.fits && told_.insert(note).second) observer().note(note);
   }
   for (const Output& output : graph.outputs) step.outputs[output.name] = graph.values[output.value].type;
   return step;
@@ -68,9 +66,9 @@ int64_t Engine::start(const Step& step, RunInputs inputs, OutputSink write) {
     const Tensor& tensor = inputs.tensors.at(name);
     copy_box(region, tensor.data(), whole(tensor.shape()), elements, region, size_of(tensor.dtype()));
   };
-  const auto progress = [this](int64_t done, int64_t total) {
+  const auto progress = [this, may_stop = step.is_interruptible && is_alone()](int64_t done, int64_t total) {
     observer().progress("tiles", done, total);
-    if (observer().wants_stop()) throw Interrupted();
+    if (may_stop && observer().wants_stop()) throw Interrupted();
   };
   return session().start(step.plan, {std::move(read), std::move(write), progress});
 }
@@ -90,29 +88,46 @@ NamedTensors Engine::finish(const PendingRun& run) {
   return std::move(*run.outputs);
 }
 
+NamedTensors Engine::weights() {
+  NamedTensors all;
+  for (const std::string& name : model_.variable_names()) all[name] = session().variable(name);
+  return all;
+}
+
+void Engine::set_weights(NamedTensors weights) {
+  for (auto& [name, value] : weights) session().set_variable(name, std::move(value));
+}
+
+void Engine::with_weights(NamedTensors weights, const std::function<void()>& work) {
+  NamedTensors own = this->weights();
+  set_weights(std::move(weights));
+  try {
+    work();
+  } catch (...) {
+    set_weights(own);
+    throw;
+  }
+  set_weights(std::move(own));
+}
+
+void Engine::reset_optimizer() {
+  const std::vector<std::string> weights = model_.variable_names();
+  for (const std::string& name : session().variable_names()) {
+    if (std::ranges::binary_search(weights, name)) continue;
+    const TensorType type = session().variable(name).type();
+    session().set_variable(name, Tensor(type.shape, type.dtype));
+  }
+}
+
 void Engine::save(const std::filesystem::path& file) {
   // Every process takes part in fetching a variable, so all ask in one order.
+  NamedTensors fetched = is_alone() ? NamedTensors{} : weights();
   const auto fetch = [&](const std::string& name) {
-    Tensor value = session().variable(name);
+    Tensor value = is_alone() ? session().variable(name) : std::move(fetched.at(name));
     require_finite(name, value);
     return value;
   };
-  if (backend_->devices().back().rank == 0) return model_.save(file, fetch, metadata_);
-  NamedTensors variables;
-  for (const std::string& name : model_.variable_names()) variables[name] = fetch(name);
-  if (leads()) model_.save(file, [&](const std::string& name) { return std::move(variables.at(name)); }, metadata_);
-}
-
-bool is_finite(const Tensor& tensor) {
-  return tensor.dtype() != DType::f32 || std::ranges::all_of(tensor.floats(), [](float x) { return std::isfinite(x); });
-}
-
-void require_finite(const std::string& name, const Tensor& variable) {
-  if (is_finite(variable)) return;
-  fail(
-      "training has diverged: '{}' is no longer finite. Try a lower --lr, --warmup or --clip-norm. What was saved "
-      "before is unharmed.",
-      name);
+  if (leads()) model_.save(file, fetch, metadata_of(card));
 }
 
 }  // namespace ortrain

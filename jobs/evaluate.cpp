@@ -1,50 +1,56 @@
-#include "jobs/evaluate.h"
-
-#include "data/sampling/batches.h"
-#include "data/sampling/prefetch.h"
+#include "jobs/answers/json_output.h"
+#include "jobs/commands.h"
+#include "jobs/evaluator.h"
+#include "runtime/error.h"
 
 namespace ortrain {
+namespace {
 
-Evaluator::Evaluator(Engine& engine, Examples examples, const Objective& objective, std::optional<int64_t> batch,
-                     bool quiet)
-    : engine_(engine),
-      examples_(std::move(examples)),
-      groups_(data::batches_of_one_size(examples_.pairs, batch_size(batch, examples_.pairs.size()))),
-      steps_(
-          engine,
-          [&engine, objective](const BatchShape& shape) { return evaluation_graph(engine.model(), shape, objective); },
-          quiet) {
-  const auto largest = std::ranges::max_element(groups_, {}, [&](const std::vector<int64_t>& group) {
-    return element_count(examples_.pairs.extent(group.front())) * std::ssize(group);
-  });
-  steps_.get(load(largest - groups_.begin()).front().shape());
-}
-
-std::vector<Batch> Evaluator::load(int64_t group) const {
-  std::vector<data::Sample> samples;
-  for (const int64_t index : groups_[group]) samples.push_back(examples_.pairs.sample(index));
-  return make_tiled_batches(engine_, samples, further_samples(examples_.further, groups_[group]));
-}
-
-Scores Evaluator::run(bool to_the_end) {
-  Tally tally;
-  std::optional<std::pair<PendingRun, int64_t>> earlier;
-  int64_t done = 0;
-  const auto retire = [&] {
-    tally.add(engine_.finish(earlier->first), earlier->second);
-    engine_.observer().progress("evaluating", done += earlier->second, examples_.pairs.size());
+std::vector<std::string> lines_of(const Scores& scores, const std::vector<std::string>& names) {
+  std::vector<std::string> lines = {text("{} samples: {}", scores.samples, format_scores(scores))};
+  if (!scores.overall) return lines;
+  const auto add_row = [&](const std::string& name, const ClassScores& one) {
+    lines.push_back(
+        text("{:<20}{:>8.4f}{:>8.4f}{:>10.4f}{:>10.4f}", name, one.iou, one.dice, one.soft_iou, one.accuracy));
   };
-  data::Prefetcher<std::vector<Batch>> loader([this](int64_t group) { return load(group); }, 0, std::ssize(groups_));
-  while (!loader.done()) {
-    for (const Batch& batch : loader.next()) {
-      if (!to_the_end && engine_.observer().wants_stop()) throw Interrupted();
-      const PendingRun run = engine_.start(steps_.get(batch.shape()), batch.run_inputs(engine_.model()));
-      if (earlier) retire();
-      earlier.emplace(run, batch.samples);
-    }
+  lines.push_back(text("{:<20}{:>8}{:>8}{:>10}{:>10}", "", "IoU", "Dice", "soft IoU", "accuracy"));
+  for (size_t c = 0; c < scores.classes.size(); ++c) add_row(names[c], scores.classes[c]);
+  if (scores.classes.size() > 1) add_row("overall", *scores.overall);
+  return lines;
+}
+
+class Evaluation final : public Job {
+ public:
+  Evaluation(const Recipe& recipe, Engine& engine, const Handover& handover)
+      : engine_(engine),
+        data_(DataOpener(engine, recipe).open(handover.data, recipe.images, recipe.masks, recipe.further)),
+        evaluator_(engine, data_, recipe, demands_) {
+    tell_classes(engine, data_.examples.pairs);
+    require_something_counted(data_, "data set");
+    demands_.require_fit();
   }
-  retire();
-  return tally.scores();
+
+  int64_t memory() const override { return demands_.peak_bytes(engine_, 0); }
+
+  Answer run() override {
+    const Scores scores = evaluator_.run();
+    if (scores.constant_predictions) engine_.observer().warn("the model predicts one class everywhere.");
+    const std::vector<std::string> names = channel_names(data_.examples.pairs);
+    Answer answer{to_json(scores, names), lines_of(scores, names), measures_of(scores, names), true};
+    answer.measures.push_back({"samples", static_cast<double>(scores.samples)});
+    return answer;
+  }
+
+ private:
+  Engine& engine_;
+  OpenData data_;
+  Evaluator evaluator_;
+};
+
+}  // namespace
+
+std::unique_ptr<Job> prepare_evaluation(const Recipe& recipe, Engine& engine, const Handover& handover) {
+  return std::make_unique<Evaluation>(recipe, engine, handover);
 }
 
 }  // namespace ortrain

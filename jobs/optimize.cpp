@@ -1,13 +1,14 @@
-#include "jobs/optimize.h"
-
+// Descent on a model's input. The devices give the gradient, split and budgeted as any step is. The image and the
+// optimiser stay on the host, so that no device has to hold all of either.
 #include <chrono>
 #include <cmath>
 #include <numeric>
 
+#include "jobs/answers/json_output.h"
+#include "jobs/commands.h"
 #include "jobs/result_files.h"
-#include "jobs/train.h"
-#include "runtime/error.h"
 #include "training/feed/batch.h"
+#include "training/step/finite.h"
 #include "training/step/lbfgs.h"
 
 namespace ortrain {
@@ -40,22 +41,23 @@ data::Raster view_of(const Tensor& tensor) {
 // The loss as a function of the first input.
 class InputProblem {
  public:
-  InputProblem(Engine& engine, data::ImageSet items, const OptimizeOptions& options)
+  InputProblem(Engine& engine, data::ImageSet items, const Recipe& recipe)
       : engine_(engine),
-        preparation_(preparation_for(engine, options.data.images)),
+        preparation_(preparation_for(engine.model(), recipe.data.images)),
         items_(std::move(items)),
         loss_scale_(engine.backend().options().precision == Precision::fp16 ? 65536 : 1) {
     std::vector<int64_t> all(items_.size());
     std::iota(all.begin(), all.end(), 0);
-    if (options.targets.empty()) {
-      load_without_targets(options, all);
+    if (recipe.masks.empty()) {
+      load_without_targets(recipe, all);
     } else {
-      load_with_targets(options, all);
+      load_with_targets(recipe, all);
     }
-    step_ = engine.compile(input_gradient_graph(engine.model(), batch_.shape(), options.objective));
+    step_ = engine.compile(input_gradient_graph(engine.model(), batch_.shape(), recipe.objective));
   }
 
   const Plan& plan() const { return step_.plan; }
+  const Shape& shape() const { return unpadded_.shape(); }
   Tensor first_point() const { return unpadded_.read(); }
 
   LossAndGradient at(const Tensor& point) {
@@ -102,19 +104,19 @@ class InputProblem {
     unpadded_ = data::stacked(images);
   }
 
-  void load_with_targets(const OptimizeOptions& options, const std::vector<int64_t>& all) {
-    const Examples examples = open_examples(engine_, options.input, options.targets, options.further_inputs,
-                                            dataset_options(engine_, options.data, options.objective.loss));
+  void load_with_targets(const Recipe& recipe, const std::vector<int64_t>& all) {
+    const Examples examples =
+        DataOpener(engine_, recipe).open({}, recipe.images, recipe.masks, recipe.further).examples;
     if (examples.pairs.size() != std::ssize(all))
-      fail("'{}' and its targets must be apart, and all paired.", options.input.string());
+      fail("'{}' and its targets must be apart, and all paired.", recipe.images.string());
     std::vector<data::Sample> samples;
     std::vector<data::Raster> images;
     for (const int64_t i : all) images.push_back(samples.emplace_back(examples.pairs.sample(i)).input);
     keep_unpadded(images);
-    batch_ = make_batch(engine_, samples, further_samples(examples.further, all));
+    batch_ = make_batch(engine_.geometry(), samples, further_samples(examples.further, all));
   }
 
-  void load_without_targets(const OptimizeOptions& options, const std::vector<int64_t>& all) {
+  void load_without_targets(const Recipe& recipe, const std::vector<int64_t>& all) {
     std::vector<std::string> names;
     std::vector<data::Raster> images;
     for (const data::Item& item : items_) {
@@ -122,8 +124,8 @@ class InputProblem {
       images.push_back(data::prepare(item.open(), preparation_));
     }
     keep_unpadded(images);
-    const auto further = open_further_inputs(engine_.model(), options.further_inputs, names, options.data.images);
-    const Frame frame = frame_to_train_in(engine_, images.front().extent());
+    const auto further = open_further_inputs(engine_.model(), recipe.further, names, recipe.data.images);
+    const Frame frame = frame_to_train_in(engine_.geometry(), images.front().extent());
     batch_ = {
         stack_inputs(engine_.model(), images, further_samples(further, all), std::vector(all.size(), frame.input))};
   }
@@ -171,61 +173,92 @@ class ElementwiseDescent {
   int64_t steps_ = 0;
 };
 
-void validate(const OptimizeOptions& options, Engine& engine) {
-  validate(options.optimizer);
-  validate(options.schedule);
-  if (options.steps < 1 || options.history < 1) fail("--steps and --history must be at least 1.");
-  if (options.targets.empty() && !options.objective.loss.terms.empty()) fail("--loss needs --targets to compare with.");
-  if (engine.backend().devices().back().rank != 0)
-    fail("optimize runs in one process. Start it without mpirun or srun.");
+void validate(const Recipe& recipe, const Engine& engine) {
+  validate(recipe.optimizer);
+  validate(recipe.schedule);
+  if (recipe.steps < 1 || recipe.history < 1) fail("--steps and --history must be at least 1.");
+  if (!engine.is_alone()) fail("optimize runs in one process. Start it without mpirun or srun.");
 }
+
+class Descent final : public Job {
+ public:
+  Descent(Recipe recipe, Engine& engine)
+      : recipe_(std::move(recipe)), engine_(engine), items_(open_items(engine.model(), {recipe_.images})) {
+    open_files();  // A wrong --out is an error now, not after the last step.
+    demands_.add(problem_.emplace(engine, items_, recipe_).plan());
+    demands_.require_fit();
+  }
+
+  int64_t memory() const override {
+    // The point, two gradients, and the optimiser's own.
+    const int64_t copies = 3 + (uses_lbfgs() ? 2 * recipe_.history + 3 : rule_of(recipe_.optimizer).slots());
+    return demands_.peak_bytes(engine_, copies * TensorType{problem_->shape()}.bytes());
+  }
+
+  Answer run() override {
+    Observer& observer = engine_.observer();
+    const int64_t total = *recipe_.steps;
+    observer.expect_steps(total);
+    Tensor point = problem_->first_point();
+    Lbfgs lbfgs([&](const Tensor& trial) { return problem_->at(trial); }, recipe_.history);
+    ElementwiseDescent descent(recipe_.optimizer, uses_lbfgs() ? Shape{} : point.shape());
+    std::vector<double> seconds;
+    LossAndGradient here;
+    Plateau plateau;
+    int64_t step = 0;
+    double loss = 0;  // Of the last step, before its update.
+    while (step < total && !observer.wants_stop()) {
+      const auto began = std::chrono::steady_clock::now();
+      if (step == 0 || !uses_lbfgs()) here = problem_->at(point);
+      loss = here.loss;
+      if (!std::isfinite(loss) || !is_finite(here.gradient))
+        fail("the loss or its gradient is not finite at step {}. Try a lower --lr.", step + 1);
+      const double rate = learning_rate(recipe_.schedule, {step, total, step, plateau.cuts});
+      plateau.observe(loss, recipe_.schedule.patience);
+      if (!uses_lbfgs()) {
+        descent.step(point, here.gradient, rate);
+      } else if (!lbfgs.step(point, here, rate)) {
+        observer.note(text("L-BFGS has converged: no step lowers the loss after {}", step));
+        break;
+      }
+      seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+      observer.step_ended({++step, 1, loss, rate, point.shape().front(), seconds.back()});
+      if (recipe_.checkpoint_every > 0 && step % recipe_.checkpoint_every == 0) write(point);
+    }
+    write(point);
+    const Plan& plan = problem_->plan();
+    return {
+        .json = descent_json(step, loss, median(seconds), plan),
+        .lines = {text("{}: loss {:.6g} at step {}, on {}", recipe_.out.string(), loss, step, format_devices(plan))},
+        .measures = {{"steps", static_cast<double>(step)}, {"loss", loss}},
+        .interrupted = observer.wants_stop()};
+  }
+
+ private:
+  bool uses_lbfgs() const { return recipe_.optimizer.kind == OptimizerKind::lbfgs; }
+
+  std::unique_ptr<Destination> open_files() const {
+    return make_result_files(items_, engine_.model().inputs().front(), recipe_,
+                             {.rendering = data::Rendering::values, .logits = false});
+  }
+
+  void write(const Tensor& point) {
+    if (!is_finite(point)) fail("the input is no longer finite. Try a lower --lr.");
+    problem_->write(point, *open_files());
+  }
+
+  Recipe recipe_;
+  Engine& engine_;
+  data::ImageSet items_;
+  std::optional<InputProblem> problem_;
+};
 
 }  // namespace
 
-OptimizeResult optimize(Engine& engine, const OptimizeOptions& options) {
-  validate(options, engine);
-  const data::ImageSet items = open_items(engine.model(), {options.input});
-  std::vector<std::filesystem::path> other_inputs = options.other_inputs;
-  other_inputs.push_back(options.targets);
-  for (const auto& [name, path] : options.further_inputs) other_inputs.push_back(path);
-  const auto open_files = [&] {
-    return make_result_files(items, engine.model().inputs().front(), options.out,
-                             {.rendering = data::Rendering::values, .logits = false}, other_inputs);
-  };
-  open_files();  // A wrong --out is an error now, not after the last step.
-
-  InputProblem problem(engine, items, options);
-  Tensor point = problem.first_point();
-  const bool uses_lbfgs = options.optimizer.kind == OptimizerKind::lbfgs;
-  Lbfgs lbfgs([&](const Tensor& trial) { return problem.at(trial); }, options.history);
-  ElementwiseDescent descent(options.optimizer, uses_lbfgs ? Shape{} : point.shape());
-  OptimizeResult result{.plan = problem.plan()};
-  std::vector<double> seconds;
-  LossAndGradient here;
-  Plateau plateau;
-  while (result.steps < options.steps && !engine.agrees_to_stop()) {
-    const auto began = std::chrono::steady_clock::now();
-    if (result.steps == 0 || !uses_lbfgs) here = problem.at(point);
-    result.loss = here.loss;
-    if (!std::isfinite(here.loss) || !is_finite(here.gradient)) {
-      fail("the loss or its gradient is not finite at step {}. Try a lower --lr.", result.steps + 1);
-    }
-    const double rate = learning_rate(options.schedule, {result.steps, options.steps, result.steps, plateau.cuts});
-    plateau.observe(here.loss, options.schedule.patience);
-    if (!uses_lbfgs) {
-      descent.step(point, here.gradient, rate);
-    } else if (!lbfgs.step(point, here, rate)) {
-      engine.observer().note(text("L-BFGS has converged: no step lowers the loss after {}", result.steps));
-      break;
-    }
-    seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
-    engine.observer().step_ended({++result.steps, 1, result.loss, rate, point.shape().front(), seconds.back()});
-    if (options.checkpoint_every > 0 && result.steps % options.checkpoint_every == 0)
-      problem.write(point, *open_files());
-  }
-  problem.write(point, *open_files());
-  result.step_seconds = median(seconds);
-  return result;
+std::unique_ptr<Job> prepare_descent(Recipe recipe, Engine& engine) {
+  recipe.schedule.rate = recipe.input_rate.value_or(recipe.optimizer.kind == OptimizerKind::lbfgs ? 1 : 0.01);
+  validate(recipe, engine);
+  return std::make_unique<Descent>(std::move(recipe), engine);
 }
 
 }  // namespace ortrain

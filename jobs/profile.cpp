@@ -1,19 +1,17 @@
 #include "jobs/profile.h"
 
-#include <malloc.h>
-#include <unistd.h>
-
+#include <algorithm>
 #include <chrono>
-#include <fstream>
 #include <utility>
 
 #include "compiler/graph/fuse.h"
 #include "compiler/search/budget.h"
 #include "compiler/search/cost_model.h"
-#include "jobs/train.h"
 #include "runtime/error.h"
+#include "runtime/process_memory.h"
 #include "runtime/random.h"
 #include "runtime/units.h"
+#include "training/report/measures.h"
 
 namespace ortrain {
 namespace {
@@ -31,7 +29,7 @@ BatchShape shape_for(Engine& engine, const ProfileOptions& options) {
   if (options.work == Work::infer && input.is_image()) {
     frame = engine.geometry().covering_frame(size).value_or(engine.geometry().window());
   } else {
-    frame = frame_to_train_in(engine, size);
+    frame = frame_to_train_in(engine.geometry(), size);
   }
   BatchShape shape{.inputs = model.input_shapes(options.batch, shape_of(frame->input))};
   const BoundModel bound = model.bind(shape.inputs);
@@ -40,28 +38,9 @@ BatchShape shape_for(Engine& engine, const ProfileOptions& options) {
   return shape;
 }
 
-int64_t resident_bytes() {
-  int64_t mapped = 0;
-  int64_t resident = 0;
-  std::ifstream("/proc/self/statm") >> mapped >> resident;
-  return resident * sysconf(_SC_PAGESIZE);
-}
-
-int64_t peak_resident_bytes() {
-  // getrusage() would also count what the parent held when it started this process.
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  int64_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * kKiB;
-}
-
 // What this process holds after loading and planning, less the weights, which move to the devices, and what a run adds.
 int64_t predict_host_bytes(const Plan& plan, Engine& engine) {
   constexpr int64_t kCodeAndStacks = 5 * kMiB;
-  malloc_trim(0);
   int64_t bytes = resident_bytes() + kCodeAndStacks;
   const std::vector<std::string> weights = engine.model().variable_names();
   for (const VariableSlot& slot : plan.program->variables) {

@@ -1,6 +1,7 @@
 // Memory and time of a step, from its plan or measured on random data.
 #pragma once
 
+#include "jobs/engine.h"
 #include "training/feed/batch.h"
 
 namespace ortrain {

@@ -1,7 +1,8 @@
 #include "jobs/result_files.h"
 
 #include "runtime/error.h"
-#include "training/run/input_guard.h"
+#include "training/run/output_guard.h"
+#include "training/run/result_marks.h"
 
 namespace ortrain {
 namespace {
@@ -13,12 +14,6 @@ using Warnings = std::vector<std::string>;
 Shape with_first(int64_t extent, Shape shape) {
   shape.insert(shape.begin(), extent);
   return shape;
-}
-
-void make_folder(const fs::path& folder) {
-  std::error_code error;
-  if (!folder.empty()) fs::create_directories(folder, error);
-  if (error) fail("cannot make the folder '{}': {}. Choose another --out.", folder.string(), error.message());
 }
 
 // One index along the first axis of a larger file, which is finished with it only if `completes`.
@@ -60,25 +55,46 @@ class TwoWriters final : public Writer {
   std::shared_ptr<Writer> second_;
 };
 
+class MarkedWriter final : public Writer {
+ public:
+  MarkedWriter(std::shared_ptr<Writer> writer, const ResultMarks& marks, std::vector<fs::path> files)
+      : writer_(std::move(writer)), marks_(marks), files_(std::move(files)) {}
+
+  void write(const Region& region, const float* elements) override { writer_->write(region, elements); }
+  Warnings finish() override {
+    Warnings warnings = writer_->finish();
+    for (const fs::path& file : files_) marks_.mark(file);
+    return warnings;
+  }
+
+ private:
+  std::shared_ptr<Writer> writer_;
+  const ResultMarks& marks_;
+  std::vector<fs::path> files_;
+};
+
 class ResultFiles final : public Destination {
  public:
-  ResultFiles(const data::ImageSet& items, Port port, fs::path out, data::OutputOptions look,
-              std::vector<fs::path> other_inputs, bool overlay)
+  ResultFiles(const data::ImageSet& items, Port port, const Recipe& recipe, data::OutputOptions look)
       : items_(items),
         port_(std::move(port)),
-        out_(std::move(out)),
+        out_(recipe.out),
         look_(std::move(look)),
-        overlay_(overlay),
-        is_folder_(!is_npy_name(out_) && !data::is_image_name(out_)) {
-    if (!port_.is_image() && (overlay || data::is_image_name(out_))) {
+        overlay_(recipe.results.overlay),
+        is_folder_(!is_npy_name(out_) && !data::is_image_name(out_)),
+        marks_(is_folder_ ? out_ : out_.parent_path()) {
+    if (!port_.is_image() && (overlay_ || data::is_image_name(out_))) {
       fail("the model's '{}' is no image, and cannot be written as one. Use --out with a .npy file.", port_.name);
     }
-    if (overlay && port_.spatial_rank() != 2) fail("--overlay is for 2-D images.");
+    if (overlay_ && port_.spatial_rank() != 2) fail("--overlay is for 2-D images.");
     if (is_folder_ && out_.has_extension() && !is_directory(out_) && looks_like_a_picture(out_)) {
       fail("cannot write '{}'. Use .png, .jpg, .tif, .nii, .nii.gz or .npy, or a folder.", out_.string());
     }
-    require_no_clash(std::move(other_inputs));
+    require_no_clash(files_read(recipe), recipe.overwrite);
   }
+
+  // Each holds files open.
+  int64_t most_at_once() const override { return is_folder_ || overlay_ ? 64 : INT64_MAX; }
 
   std::shared_ptr<Writer> open(int64_t item, const Shape& shape, const data::Image& source) override {
     make_folder(is_folder_ ? out_ : out_.parent_path());
@@ -86,10 +102,12 @@ class ResultFiles final : public Destination {
     const Shape extent = port_.is_image() ? Shape(shape.begin(), shape.end() - 1) : Shape{};
     if (extent == items_[item].extent()) look.placement = source.placement;
     std::shared_ptr<Writer> writer = is_folder_ ? open_in_folder(item, shape, look) : open_in_file(item, shape, look);
-    if (!overlay_) return writer;
-    data::Raster picture = data::values_of(source);
-    if (picture.extent() != extent) picture = data::resized(picture, extent, data::Interpolation::linear);
-    return std::make_shared<TwoWriters>(writer, data::create_overlay(overlay_path(item), shape, picture, look));
+    if (overlay_) {
+      data::Raster picture = data::values_of(source);
+      if (picture.extent() != extent) picture = data::resized(picture, extent, data::Interpolation::linear);
+      writer = std::make_shared<TwoWriters>(writer, data::create_overlay(overlay_path(item), shape, picture, look));
+    }
+    return std::make_shared<MarkedWriter>(writer, marks_, own_files(item));
   }
 
   std::shared_ptr<Writer> open_common(const Shape& shape) override {
@@ -128,7 +146,7 @@ class ResultFiles final : public Destination {
     return files;
   }
 
-  void require_no_clash(std::vector<fs::path> inputs) const {
+  void require_no_clash(std::vector<fs::path> inputs, bool overwrites) const {
     for (const data::Item& item : items_) {
       if (item.page > 0) continue;
       inputs.push_back(item.file);
@@ -136,12 +154,14 @@ class ResultFiles final : public Destination {
       if (is_folder_ && fs::equivalent(fs::absolute(item.file, absent).parent_path(), out_, absent))
         fail("writing to '{}' could replace the input '{}'. Choose another --out.", out_.string(), item.file.string());
     }
-    const InputGuard guard(inputs);
-    guard.require_apart(out_);
+    const OutputGuard guard(inputs);
+    if (is_folder_) require_folder_writable(out_);
+    if (!is_folder_) guard.require_file_writable(out_);
     std::map<fs::path, const data::Item*> makers;
     for (int64_t i = 0; i < std::ssize(items_); ++i) {
       for (const fs::path& file : own_files(i)) {
-        guard.require_apart(file);
+        guard.require_file_writable(file);
+        if (!overwrites) marks_.require_replaceable(file);
         if (const auto [other, is_new] = makers.try_emplace(file, &items_[i]); !is_new) {
           fail("the results of '{}' and '{}' would have one name, '{}'. Rename one, or run them apart.",
                other->second->file.string(), items_[i].file.string(), file.string());
@@ -183,6 +203,7 @@ class ResultFiles final : public Destination {
   data::OutputOptions look_;
   bool overlay_;
   bool is_folder_;
+  ResultMarks marks_;
   std::shared_ptr<Writer> stack_;
   Shape sample_shape_;
 };
@@ -208,13 +229,6 @@ void validate_threshold(float threshold, const Port& output, bool shows_classes)
 
 }  // namespace
 
-data::Rendering parse_rendering(const std::string& name) {
-  if (name == "masks" || name == "mask") return data::Rendering::mask;
-  if (name == "probabilities") return data::Rendering::probabilities;
-  if (name == "values") return data::Rendering::values;
-  fail("--write takes masks, probabilities or values, not '{}'.", name);
-}
-
 bool is_npy_name(const fs::path& path) { return path.extension() == ".npy" || path.extension() == ".NPY"; }
 
 data::ImageSet open_items(const Model& model, const std::vector<fs::path>& paths) {
@@ -225,35 +239,22 @@ data::ImageSet open_items(const Model& model, const std::vector<fs::path>& paths
   return items;
 }
 
-std::unique_ptr<Destination> make_result_files(const data::ImageSet& items, const Port& port, const fs::path& out,
-                                               const data::OutputOptions& look, std::vector<fs::path> other_inputs,
-                                               bool overlay) {
-  return std::make_unique<ResultFiles>(items, port, out, look, std::move(other_inputs), overlay);
+std::unique_ptr<Destination> make_result_files(const data::ImageSet& items, const Port& port, const Recipe& recipe,
+                                               const data::OutputOptions& look) {
+  return std::make_unique<ResultFiles>(items, port, recipe, look);
 }
 
-int64_t predict_files(Engine& engine, const std::vector<fs::path>& inputs, PredictOptions options,
-                      const FileOptions& files) {
-  const Port& output = engine.model().outputs().front();
-  const bool to_tensor = is_npy_name(files.out) || !output.is_image();
-  const data::Rendering rendering = files.rendering.value_or(
-      to_tensor || has_learnt_values(engine) ? data::Rendering::values : data::Rendering::mask);
-  if (to_tensor && rendering == data::Rendering::mask) {
-    fail("a .npy file holds values or probabilities. For masks, use --out with a folder or an image.");
-  }
-  options.probabilities = rendering == data::Rendering::probabilities;
-  // From tensors to a tensor, the output is the model's own.
-  options.cover_images = !(to_tensor && std::ranges::all_of(inputs, is_npy_name));
-  const bool shows_classes = rendering == data::Rendering::mask || files.overlay;
-  if (files.threshold) validate_threshold(*files.threshold, output, shows_classes);
-  const data::OutputOptions look{.rendering = rendering,
-                                 .logits = !options.probabilities && shows_classes && gives_logits(engine.model()),
-                                 .threshold = files.threshold.value_or(0.5F),
-                                 .class_map = remembered_classes(engine)};
-  const data::ImageSet items = open_items(engine.model(), inputs);
-  std::vector<fs::path> other_inputs = files.other_inputs;
-  for (const auto& [name, path] : options.further_inputs) other_inputs.push_back(path);
-  predict(engine, items, options, *make_result_files(items, output, files.out, look, other_inputs, files.overlay));
-  return std::ssize(items);
+data::OutputOptions look_of(const Recipe& recipe, const Engine& engine, bool to_tensor) {
+  const ResultOptions& results = recipe.results;
+  const bool gives_values = to_tensor || engine.card.task == data::Task::values;
+  const data::Rendering rendering =
+      results.rendering.value_or(gives_values ? data::Rendering::values : data::Rendering::mask);
+  const bool shows_classes = rendering == data::Rendering::mask || results.overlay;
+  if (results.threshold) validate_threshold(*results.threshold, engine.model().outputs().front(), shows_classes);
+  return {.rendering = rendering,
+          .logits = rendering != data::Rendering::probabilities && shows_classes && gives_logits(engine.model()),
+          .threshold = results.threshold.value_or(0.5F),
+          .class_map = engine.card.classes};
 }
 
 }  // namespace ortrain

@@ -91,7 +91,7 @@ void SlidingWindow::run(StepCache<InferenceShape>& steps, int64_t batch, data::W
     starts.front() = {rows[row]};
     const std::vector<Shape> corners = grid(starts);
     for (size_t first = 0; first < corners.size(); first += batch) {
-      if (engine_.observer().wants_stop()) throw Interrupted();
+      if (engine_.agrees_to_stop()) throw Interrupted();
       const auto some = std::span(corners).subspan(first, std::min<size_t>(batch, corners.size() - first));
       const Tensor windows = predict(steps, some);
       for (size_t i = 0; i < some.size(); ++i)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/output/writer.h"
+#include "jobs/step_cache.h"
 #include "training/feed/batch.h"
 
 namespace ortrain {

@@ -30,19 +30,22 @@ nb::object to_numpy(api::Array array) {
 
 api::Data to_data(nb::handle object) {
   if (nb::isinstance<nb::str>(object)) return nb::cast<Path>(object);
+  if (nb::isinstance<nb::list>(object)) return nb::cast<std::vector<Path>>(object);
   return to_array(object);
 }
 
 api::Pairs to_pairs(nb::handle pair) { return {to_data(pair[0]), to_data(pair[1])}; }
 
-// A pair, or a function that gives pairs and None. The caller keeps `object` alive.
+// A pair, or an object whose next() gives pairs and None and whose `count` is 0 if unknown.
+// The caller keeps `object` alive.
 api::Source to_source(nb::handle object) {
   if (nb::isinstance<nb::tuple>(object)) return to_pairs(object);
-  return api::Batches([object]() -> std::optional<api::Pairs> {
+  const auto batches = [object]() -> std::optional<api::Pairs> {
     const nb::gil_scoped_acquire held;
-    const nb::object next = object();
+    const nb::object next = object.attr("next")();
     return next.is_none() ? std::nullopt : std::optional(to_pairs(next));
-  });
+  };
+  return api::CountedBatches{batches, nb::cast<int64_t>(object.attr("count"))};
 }
 
 // Python runs its signal handlers whenever it is asked whether to stop, so Ctrl-C comes out of that as an exception.
@@ -58,7 +61,11 @@ api::Callbacks to_callbacks(nb::handle listener) {
     listener.attr("on_message")(nb::bytes(message.data(), message.size()),
                                 is_warning);  // File names need not be UTF-8.
   };
-  return {method("on_step"), method("on_epoch"), on_message, method("should_stop")};
+  api::Callbacks callbacks{nullptr, method("on_epoch"), on_message, method("should_stop")};
+  // Steps overlap unless someone watches each.
+  const nb::gil_scoped_acquire held;
+  if (nb::cast<bool>(listener.attr("watches_steps"))) callbacks.on_step = method("on_step");
+  return callbacks;
 }
 
 template <typename Work>
@@ -73,7 +80,7 @@ void translate(const std::exception_ptr& thrown, void* error_type) {
   } catch (const nb::builtin_exception&) {
     throw;
   } catch (const std::runtime_error& error) {
-    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+    const nb::object message = nb::module_::import_("ortrain._messages").attr("in_keywords")(nb::bytes(error.what()));
     PyErr_SetObject(static_cast<PyObject*>(error_type), message.ptr());
   }
 }
@@ -107,9 +114,15 @@ void bind_model(nb::module_& module) {
                  without_gil([&] { return self.predict(std::move(data), options, to_callbacks(listener)); }));
            })
       .def("predict_to",
-           [](Model& self, const Path& images, const Path& out, const Options& options, nb::handle listener) {
+           [](Model& self, const std::vector<Path>& images, const Path& out, const Options& options,
+              nb::handle listener) {
              return without_gil([&] { return self.predict_to(images, out, options, to_callbacks(listener)); });
            })
+      .def("optimize",
+           [](Model& self, const Path& start, const Path& out, const Options& options, nb::handle listener) {
+             return without_gil([&] { return self.optimize(start, out, options, to_callbacks(listener)); });
+           })
+      .def("inspect", &Model::inspect, nb::call_guard<nb::gil_scoped_release>())
       .def("profile", &Model::profile, nb::call_guard<nb::gil_scoped_release>())
       .def("weights",
            [](Model& self) {

@@ -9,10 +9,21 @@
 #include "runtime/error.h"
 
 namespace ortrain {
+namespace {
+
+// The target's name may be as long as a name can be. Its digest keeps two such names apart.
+std::string hidden_name(const std::string& name) {
+  constexpr size_t kMostKept = 200;
+  const std::string kept =
+      name.size() <= kMostKept ? name : text("{}.{:x}", name.substr(0, kMostKept), std::hash<std::string>()(name));
+  return text(".{}.{}.partial", kept, getpid());
+}
+
+}  // namespace
 
 AtomicFile::AtomicFile(std::filesystem::path target)
     : target_(std::move(target)),
-      temporary_(target_.parent_path() / text(".{}.{}.partial", target_.filename().string(), getpid())),
+      temporary_(target_.parent_path() / hidden_name(target_.filename())),
       descriptor_(open(temporary_.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) report_failure();
 }

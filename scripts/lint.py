@@ -17,8 +17,8 @@ PASSED = Path(sys.prefix) / "tidy-passed"
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 # What each folder may include besides itself; see docs/architecture.md.
-BELOW_TRAINING = ["runtime", "ops", "models", "compiler", "data", "recipe", "include"]
-BELOW_JOBS = [*BELOW_TRAINING, "executor", "backends/cpu", "backends/cluster", "training"]
+BELOW_TRAINING = ["runtime", "ops", "models", "compiler", "executor", "data"]
+BELOW_JOBS = [*BELOW_TRAINING, "backends/cpu", "backends/cluster", "training", "recipe"]
 MAY_INCLUDE = {
     "include": [],
     "runtime": [],
@@ -30,10 +30,11 @@ MAY_INCLUDE = {
     "backends/cuda": ["runtime", "ops"],
     "backends/cluster": ["runtime", "ops"],
     "data": ["runtime"],
-    "training": [*BELOW_TRAINING, "jobs"],
+    "training": BELOW_TRAINING,
+    "recipe": [*BELOW_TRAINING, "training"],
     "jobs": BELOW_JOBS,
     "cli": [*BELOW_JOBS, "jobs"],
-    "api": [*BELOW_JOBS, "jobs", "cli"],
+    "api": [*BELOW_JOBS, "jobs", "include"],
     "python": ["include"],
 }
 

@@ -1,3 +1,5 @@
+find_package(nlohmann_json REQUIRED)
 find_package(ZLIB REQUIRED)
-ortrain_folder(training ortrain_models ortrain_compiler ortrain_data ortrain_jobs)
-target_link_libraries(ortrain_training PRIVATE ZLIB::ZLIB)
+
+ortrain_folder(training ortrain_models ortrain_executor ortrain_data)
+target_link_libraries(ortrain_training PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ._core import Error
-from .model import Array, Model, Path, as_array
+from ._data import Array, Path, as_array
+from .model import Model
 
 _TOLERANCE = 1e-3  # Of the output's largest value.
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from ._core import Error
-from .model import Array
+from ._data import Array
 
 _OPSET = 20
 _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {

@@ -3,29 +3,30 @@
 import json
 import logging
 import os
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from . import _core
+from ._data import Array, Batches, Data, Path, as_array, images_of, is_whole, native, paths, source
+from ._messages import in_keywords
+from ._turns import Turns
 
-Path: TypeAlias = str | os.PathLike[str]
-Array: TypeAlias = NDArray[np.float32]
-Data: TypeAlias = Path | ArrayLike
-Batches: TypeAlias = Iterable[Sequence[ArrayLike]]
 Option: TypeAlias = Path | float | Sequence[Path | float] | None
 Metrics: TypeAlias = dict[str, float]
-_Pair: TypeAlias = tuple[str | Array, str | Array]
 
-_COUNTS = ("epoch", "step", "samples")
+_COUNTS = ("epoch", "step", "steps", "samples", "host_bytes")
 
 
 class Callback:
-    """Watches `Model.fit`. A method that returns True stops the run, which saves first."""
+    """Watches `Model.fit`. A method that returns True stops the run, which saves first.
+
+    In either method the model has the weights of that moment. So with `on_step`, steps no longer overlap.
+    """
 
     def on_step(self, metrics: Metrics) -> bool | None:
         """Gets step, epoch, loss, learning_rate and seconds."""
@@ -46,8 +47,10 @@ class _Progress(Callback):
 class _Listener:
     """What the native code calls."""
 
-    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(self, turns: Turns, callbacks: Sequence[Callback] = ()) -> None:
+        self._turns = turns
         self._callbacks = callbacks
+        self.watches_steps = any(getattr(one.on_step, "__func__", None) is not Callback.on_step for one in callbacks)
         self._stops = False
 
     def on_step(self, metrics: Metrics) -> None:
@@ -60,12 +63,12 @@ class _Listener:
 
     def on_message(self, message: bytes, is_warning: bool) -> None:
         if is_warning:
-            warnings.warn(message.decode(errors="replace"), stacklevel=3)
+            warnings.warn(in_keywords(message), stacklevel=3)
         else:
-            logging.getLogger("ortrain").info(message.decode(errors="replace"))
+            logging.getLogger("ortrain").info(in_keywords(message))
 
     def should_stop(self) -> bool:
-        return self._stops
+        return self._stops or self._turns.are_over
 
 
 def _with_counts(metrics: Metrics) -> Metrics:
@@ -87,49 +90,20 @@ def _options(options: Mapping[str, Option]) -> list[tuple[str, str]]:
     return words
 
 
-def as_array(values: Any) -> Array:
-    if hasattr(values, "detach"):  # A PyTorch tensor, which may be on a GPU or part of a graph.
-        values = values.detach().float().cpu().numpy()
-    return np.asarray(values, dtype=np.float32, order="C")
-
-
-def _data(data: object) -> str | Array:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else as_array(data)
-
-
-def _is_whole(data: object) -> bool:
-    """Whether this is a path or one array, and not an iterable of batches."""
-    return isinstance(data, str | os.PathLike) or hasattr(data, "__array__") or not isinstance(data, Iterable)
-
-
-def _passes(batches: Batches) -> Iterator[_Pair | None]:
-    while True:
-        for batch in batches:
-            if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise _core.Error(f"each batch must be a pair (images, targets), and not a {type(batch).__name__}.")
-            yield as_array(batch[0]), as_array(batch[1])
-        yield None
-
-
-def _source(images: Any, targets: Data | None) -> _Pair | Callable[[], _Pair | None]:
-    if targets is not None:
-        return _data(images), _data(targets)
-    if _is_whole(images):
-        raise _core.Error("the targets are missing. Give images and targets, or an iterable of pairs of them.")
-    return _passes(images).__next__
-
-
 class Model:
     """An ONNX model on its devices.
 
-    Arrays are in the model's own layout, samples first, and are never rescaled. Long calls release the GIL and honour
-    Ctrl-C. Wrong input raises `ortrain.Error`; warnings go to `warnings`, and notes to the logger "ortrain".
+    Arrays are in the model's own layout, samples first. Where the model has a preparation, such as a mean, `prepared`
+    says whether they have had it. Long calls release the GIL and honour Ctrl-C. Wrong input raises `ortrain.Error`;
+    warnings go to `warnings`, and notes to the logger "ortrain".
     """
 
     def __init__(self, path: Path, **options: Option) -> None:
         """Takes the options that concern the model and the devices, such as devices, memory, freeze and seed."""
-        self._model = _core.Model(os.fspath(path), _options(options), _Listener())
-        self._lock = threading.RLock()
+        self._turns = Turns()
+        weakref.finalize(self, self._turns.end)
+        with self._turns:
+            self._model = _core.Model(os.fspath(path), _options(options), _Listener(self._turns))
 
     def fit(
         self,
@@ -143,54 +117,68 @@ class Model:
     ) -> list[Metrics]:
         """Trains as `ortrain train` does, and gives each epoch's metrics. Nothing is written unless `out` is given.
 
-        The data are two paths, two arrays, or an iterable of (images, targets) that is gone through once an epoch.
+        The data are paths, lists of paths, arrays, or an iterable of batches: (images, targets), or dicts.
         """
         checked = None
-        if isinstance(validation, tuple) and len(validation) == 2 and _is_whole(validation[0]):
-            checked = _source(*validation)
+        if isinstance(validation, tuple) and len(validation) == 2 and is_whole(validation[0]):
+            checked = source(*validation)
         elif validation is not None:
-            checked = _source(validation, None)
-        listener = _Listener([_Progress(), *callbacks] if verbose else callbacks)
-        with self._lock:
-            history = self._model.fit(_source(images, targets), checked, _options(options), listener)
+            checked = source(validation, None)
+        listener = _Listener(self._turns, [_Progress(), *callbacks] if verbose else callbacks)
+        with self._turns:
+            history = self._model.fit(source(images, targets), checked, _options(options), listener)
         return [_with_counts(epoch) for epoch in history]
 
     def evaluate(self, images: Data | Batches, targets: Data | None = None, **options: Option) -> Metrics:
         """Gives samples, loss, and iou, dice, soft_iou and accuracy or else psnr."""
-        with self._lock:
-            return _with_counts(self._model.evaluate(_source(images, targets), _options(options), _Listener()))
+        with self._turns:
+            return _with_counts(
+                self._model.evaluate(source(images, targets), _options(options), _Listener(self._turns))
+            )
 
     def predict(self, images: Data | Iterable[ArrayLike], **options: Option) -> Array:
-        """The first output for images of one size; with write="probabilities", its probabilities."""
-        if isinstance(images, Iterable) and not _is_whole(images):
-            batches = (batch[0] if isinstance(batch, tuple | list) else batch for batch in images)
-            return np.concatenate([self.predict(_data(batch), **options) for batch in batches])
-        with self._lock:
-            return self._model.predict(_data(images), _options(options), _Listener())
+        """The first output for images of one size; with `write`, its "probabilities" or "masks"."""
+        if isinstance(images, Iterable) and not is_whole(images):
+            return np.concatenate([self.predict(images_of(batch), **options) for batch in images])
+        with self._turns:
+            return self._model.predict(native(images), _options(options), _Listener(self._turns))
 
-    def predict_to(self, images: Path, out: Path, **options: Option) -> int:
+    def predict_to(self, images: Path | Sequence[Path], out: Path, **options: Option) -> int:
         """Writes files as `ortrain infer` does, whatever their size, and gives the number of samples."""
-        with self._lock:
-            return self._model.predict_to(os.fspath(images), os.fspath(out), _options(options), _Listener())
+        with self._turns:
+            return self._model.predict_to(paths(images), os.fspath(out), _options(options), _Listener(self._turns))
+
+    def optimize(self, start: Path, out: Path, **options: Option) -> Metrics:
+        """Descends on the input as `ortrain optimize` does, and gives steps and loss."""
+        with self._turns:
+            listener = _Listener(self._turns)
+            return _with_counts(self._model.optimize(os.fspath(start), os.fspath(out), _options(options), listener))
+
+    def inspect(self, size: Sequence[int] | None = None, **options: Option) -> dict[str, Any]:
+        """What `ortrain inspect --json` gives for the model's file."""
+        with self._turns:
+            result: dict[str, Any] = json.loads(self._model.inspect(_options({"size": size, **options})))
+        return result
 
     def profile(self, size: Sequence[int] | None = None, **options: Option) -> dict[str, Any]:
         """What `ortrain profile --json` gives. Devices and memory may differ from the model's own."""
-        result: dict[str, Any] = json.loads(self._model.profile(_options({"size": size, **options})))
+        with self._turns:
+            result: dict[str, Any] = json.loads(self._model.profile(_options({"size": size, **options})))
         return result
 
     def weights(self) -> dict[str, Array]:
         """Copies of the weights and moving statistics, named and shaped as in the ONNX file."""
-        with self._lock:
+        with self._turns:
             return self._model.weights()
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Sets those that are given, or none if one does not fit."""
-        with self._lock:
+        with self._turns:
             self._model.set_weights({name: as_array(values) for name, values in weights.items()})
 
     def save(self, path: Path) -> None:
         """Writes the model's own graph with the present weights."""
-        with self._lock:
+        with self._turns:
             self._model.save(os.fspath(path))
 
 

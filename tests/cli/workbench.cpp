@@ -7,10 +7,10 @@
 #include <sstream>
 
 #include "cli/command_line.h"
-#include "cli/options.h"
 #include "data/cases/image_set.h"
 #include "data/output/writer.h"
 #include "runtime/atomic_file.h"
+#include "runtime/words.h"
 
 namespace ortrain::testing {
 
@@ -18,7 +18,7 @@ Workbench::Workbench() { std::filesystem::current_path(folder_.path()); }
 Workbench::~Workbench() { std::filesystem::current_path(former_); }
 
 Outcome Workbench::attempt(const std::string& call) {
-  std::vector<std::string> words = split_list(call, ' ');
+  std::vector<std::string> words = split_at(' ', call);
   const std::set<std::string> runners = {"train", "eval", "infer", "optimize", "profile"};
   if (runners.contains(words.front())) words.insert(words.begin() + 1, {"--devices", "cpu:0"});
   std::ostringstream out;

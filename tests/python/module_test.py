@@ -59,7 +59,7 @@ class ModuleTest(unittest.TestCase):
         np.save(self.folder / "x.npy", self.images)
         run = self.folder / "run"
         pairs = (self.folder / "x.npy", self.masks)
-        recipe = {"loss": "dice", "mean": 0.5, "std": 0.25, "verbose": False}
+        recipe = {"loss": "dice", "mean": 0.5, "std": 0.25, "prepared": False, "verbose": False}
         self.model.fit(*pairs, steps=2, out=run, **recipe)
         recorded = (run / "options.toml").read_text()
         for line in ('loss = "dice"', "threads = 2", f'images = "{pairs[0]}"', f'model = "{self.file}"', "[run]"):
@@ -70,7 +70,7 @@ class ModuleTest(unittest.TestCase):
         undisturbed.fit(*pairs, steps=4, **recipe)
         for name, values in resumed.weights().items():
             np.testing.assert_array_equal(values, undisturbed.weights()[name])
-        with self.assertRaisesRegex(ortrain.Error, "--loss"):
+        with self.assertRaisesRegex(ortrain.Error, "`loss`"):
             resumed.fit(*pairs, steps=6, out=run, resume=True, loss="bce")
 
     def test_weights_have_the_files_shapes_and_can_be_set(self) -> None:

@@ -1,1 +1,1 @@
-ortrain_tests(training ortrain_training)
+ortrain_tests(training ortrain_training ortrain_cpu)

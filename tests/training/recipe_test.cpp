@@ -153,7 +153,7 @@ TEST(Optimizer, ThreeStepsArePyTorchsWithOrWithoutLossScaling) {
       Descent descent(options, scale_loss);
       descent.step({1, 2});
       descent.step({-3, 0.5});
-      EXPECT_LT(testing::relative_error(descent.step({2, 1}), Tensor({2}, expected)), 1e-5) << name_of(options.kind);
+      EXPECT_LT(testing::relative_error(descent.step({2, 1}), Tensor({2}, expected)), 1e-5) << static_cast<int>(options.kind);
     }
   }
 }

@@ -1,5 +1,7 @@
 #include "training/feed/batch.h"
 
+#include <numeric>
+
 #include "data/sampling/batches.h"
 #include "runtime/error.h"
 
@@ -30,26 +32,25 @@ bool covers_image(const Sample& sample, const std::vector<AxisRelation>& axes) {
   return true;
 }
 
-void require_matching_size(const Sample& sample, const SizeRules& geometry) {
+void require_matching_size(const Sample& sample, const SizeRules& sizes) {
   const Shape image = sample.input.extent();
-  const std::optional<Frame> frame = geometry.plain_frame(image);
+  const std::optional<Frame> frame = sizes.plain_frame(image);
   if (frame && shape_of(frame->kept) == sample.target.extent()) return;
   fail("a target of size {} belongs to an image of size {}, but has neither that size nor that of the model's output.",
        to_string(sample.target.extent()), to_string(image));
 }
 
 // `corner` is where the frame's input begins in the images.
-Batch batch_in_frame(const Engine& engine, std::vector<Sample> samples, const std::vector<InputSamples>& further,
+Batch batch_in_frame(const SizeRules& sizes, std::vector<Sample> samples, const std::vector<InputSamples>& further,
                      const Frame& frame, const Shape& corner) {
-  const SizeRules& geometry = engine.geometry();
   Region target_box;
-  if (geometry.maps_images()) {
-    const std::vector<AxisRelation> axes = geometry.relations();
+  if (sizes.maps_images()) {
+    const std::vector<AxisRelation> axes = sizes.relations();
     Shape offset(axes.size());
     for (Sample& sample : samples) {
       if (sample.target.extent() != frame.output) sample = at_output_scale(sample, axes);
       const bool covers = covers_image(sample, axes);
-      if (!covers) require_matching_size(sample, geometry);
+      if (!covers) require_matching_size(sample, sizes);
       for (size_t axis = 0; axis < axes.size(); ++axis) {
         offset[axis] = floor_div(corner[axis] * axes[axis].up, axes[axis].down) + (covers ? axes[axis].margin : 0);
       }
@@ -59,16 +60,16 @@ Batch batch_in_frame(const Engine& engine, std::vector<Sample> samples, const st
   std::vector<Raster> images;
   for (const Sample& sample : samples) images.push_back(sample.input);
   const Sample collated = data::collate(samples, data::largest_extent(samples), target_box,
-                                        engine.model().outputs().front().example.empty());
+                                        sizes.model().outputs().front().example.empty());
   const std::vector<Region> boxes(samples.size(), shifted(frame.input, corner));
-  return {stack_inputs(engine.model(), images, further, boxes), collated.target, collated.weight, std::ssize(samples)};
+  return {stack_inputs(sizes.model(), images, further, boxes), collated.target, collated.weight, std::ssize(samples)};
 }
 
 }  // namespace
 
-int64_t batch_size(std::optional<int64_t> wanted, int64_t samples) {
-  if (wanted && *wanted < 1) fail("--batch must be at least 1.");
-  return std::min(wanted.value_or(kDefaultBatch), samples);
+int64_t batch_size(int64_t wanted, int64_t samples) {
+  if (wanted < 1) fail("--batch must be at least 1.");
+  return std::min(wanted, samples);
 }
 
 BatchShape Batch::shape() const {
@@ -115,26 +116,32 @@ std::vector<Raster> stack_inputs(const Model& model, const std::vector<Raster>& 
   return inputs;
 }
 
-Frame frame_to_train_in(const Engine& engine, const Shape& extent) {
-  if (!engine.model().inputs().front().is_image()) return {};
-  const SizeRules& geometry = engine.geometry();
-  if (const std::optional<Frame> frame = geometry.plain_frame(extent)) return *frame;
+Frame frame_to_train_in(const SizeRules& sizes, const Shape& extent) {
+  if (!sizes.model().inputs().front().is_image()) return {};
+  if (const std::optional<Frame> frame = sizes.plain_frame(extent)) return *frame;
   fail("an image is {0}, but {1}. Use --crop {2} or --resize {2}, or export the model with free sizes.",
-       to_string(extent), geometry.why_baked_in(), to_string(shape_of(geometry.window().input)));
+       to_string(extent), sizes.why_baked_in(), to_string(shape_of(sizes.window().input)));
 }
 
-Batch make_batch(const Engine& engine, const std::vector<Sample>& samples, const std::vector<InputSamples>& further) {
-  const Frame frame = frame_to_train_in(engine, data::largest_extent(samples));
-  return batch_in_frame(engine, samples, further, frame, Shape(frame.input.size()));
+Batch make_batch(const SizeRules& sizes, const std::vector<Sample>& samples, const std::vector<InputSamples>& further) {
+  const Frame frame = frame_to_train_in(sizes, data::largest_extent(samples));
+  return batch_in_frame(sizes, samples, further, frame, Shape(frame.input.size()));
 }
 
-std::vector<Batch> make_tiled_batches(const Engine& engine, const std::vector<Sample>& samples,
+Batch whole_batch(const SizeRules& sizes, const Examples& examples) {
+  std::vector<int64_t> indices(examples.pairs.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  std::vector<Sample> samples;
+  for (const int64_t index : indices) samples.push_back(examples.pairs.sample(index));
+  return make_batch(sizes, samples, further_samples(examples.further, indices));
+}
+
+std::vector<Batch> make_tiled_batches(const SizeRules& sizes, const std::vector<Sample>& samples,
                                       const std::vector<InputSamples>& further) {
-  const SizeRules& geometry = engine.geometry();
   const Shape extent = data::largest_extent(samples);
-  if (!geometry.maps_images() || geometry.plain_frame(extent)) return {make_batch(engine, samples, further)};
-  const Frame window = geometry.window();
-  const std::vector<AxisRelation> axes = geometry.relations();
+  if (!sizes.maps_images() || sizes.plain_frame(extent)) return {make_batch(sizes, samples, further)};
+  const Frame window = sizes.window();
+  const std::vector<AxisRelation> axes = sizes.relations();
   std::vector<std::vector<int64_t>> positions(extent.size());
   for (size_t axis = 0; axis < extent.size(); ++axis) {
     const int64_t stride = std::max<int64_t>(window.output[axis] * axes[axis].down / axes[axis].up, 1);
@@ -142,7 +149,7 @@ std::vector<Batch> make_tiled_batches(const Engine& engine, const std::vector<Sa
   }
   std::vector<Batch> batches;
   for (const Shape& corner : grid(positions)) {
-    batches.push_back(batch_in_frame(engine, samples, further, window, corner));
+    batches.push_back(batch_in_frame(sizes, samples, further, window, corner));
     // The samples are counted once.
     if (batches.size() > 1) batches.back().samples = 0;
   }

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "training/feed/examples.h"
+#include "training/feed/run_inputs.h"
+#include "training/step/geometry.h"
 
 namespace ortrain {
 
-inline constexpr int64_t kDefaultBatch = 4;
-
-// The global batch: what was asked for, or the default, but no more than there are.
-int64_t batch_size(std::optional<int64_t> wanted, int64_t samples);
+// The global batch: what was asked for, but no more than there are.
+int64_t batch_size(int64_t wanted, int64_t samples);
 
 // For each of the model's inputs, its samples; or for a shared one, its whole value.
 struct InputSamples {
@@ -36,12 +36,13 @@ std::vector<data::Raster> stack_inputs(const Model& model, const std::vector<dat
 
 // The plain frame, which is empty for an input that is no image. Throws an Error if the extent is above a size that is
 // baked into the model.
-Frame frame_to_train_in(const Engine& engine, const Shape& extent);
+Frame frame_to_train_in(const SizeRules& sizes, const Shape& extent);
 
-Batch make_batch(const Engine& engine, const std::vector<data::Sample>& samples,
+Batch make_batch(const SizeRules& sizes, const std::vector<data::Sample>& samples,
                  const std::vector<InputSamples>& further);
+Batch whole_batch(const SizeRules& sizes, const Examples& examples);
 // One batch, or for a baked-in size one for each of the windows that tile the samples.
-std::vector<Batch> make_tiled_batches(const Engine& engine, const std::vector<data::Sample>& samples,
+std::vector<Batch> make_tiled_batches(const SizeRules& sizes, const std::vector<data::Sample>& samples,
                                       const std::vector<InputSamples>& further);
 
 }  // namespace ortrain

@@ -1,43 +1,15 @@
 #include "training/feed/examples.h"
 
-#include <charconv>
+#include <algorithm>
 
 #include "data/cases/folded_name.h"
 #include "runtime/error.h"
+#include "training/step/geometry.h"
 
 namespace ortrain {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kMeanKey = "ortrain.mean";
-constexpr const char* kStdKey = "ortrain.std";
-constexpr const char* kClassesKey = "ortrain.classes";
-constexpr const char* kLossKey = "ortrain.loss";
-
-std::string remembered(const Engine& engine, const char* key) {
-  const auto found = engine.metadata().find(key);
-  return found == engine.metadata().end() ? "" : found->second;
-}
-
-std::vector<float> remembered_numbers(const Engine& engine, const char* key) {
-  const std::string list = remembered(engine, key);
-  std::vector<float> numbers;
-  for (size_t begin = 0; begin < list.size();) {
-    const size_t end = std::min(list.find(',', begin), list.size());
-    if (std::from_chars(list.data() + begin, list.data() + end, numbers.emplace_back()).ptr != list.data() + end) {
-      fail("the model's metadata '{}' is not a list of numbers. Give --mean and --std yourself.", key);
-    }
-    begin = end + 1;
-  }
-  return numbers;
-}
-
-std::string joined(const std::vector<float>& numbers) {
-  std::string list;
-  for (const float number : numbers) list += text("{}{}", list.empty() ? "" : ",", number);
-  return list;
-}
 
 int64_t channels_of(const Port& port) { return port.example.size() < 2 ? 1 : port.channels(); }
 
@@ -99,37 +71,17 @@ data::Layout layout_of(const Port& port) {
   return {.rank = static_cast<int>(port.example.size()), .permutation = port.to_ours, .channels = channels_of(port)};
 }
 
-data::Preparation preparation_for(const Engine& engine, const ImageOptions& options) {
-  const Port& input = engine.model().inputs().front();
+data::Preparation preparation_for(const Model& model, const ImageOptions& options) {
+  const Port& input = model.inputs().front();
   if (!options.resize.empty() && std::ssize(options.resize) != input.spatial_rank()) {
     fail("--resize {} has {} axes, but the model's input has {}.", to_string(options.resize), options.resize.size(),
          input.spatial_rank());
   }
   return {.channels = input.is_image() ? input.channels() : 0,
-          .mean = options.mean.empty() ? remembered_numbers(engine, kMeanKey) : options.mean,
-          .std = options.std.empty() ? remembered_numbers(engine, kStdKey) : options.std,
+          .mean = options.mean,
+          .std = options.std,
           .resize = options.resize,
           .replace_nan = options.replace_nan};
-}
-
-data::DatasetOptions dataset_options(const Engine& engine, const DataOptions& options, const Loss& loss) {
-  // With --classes even mse and l1 learn from masks, and the model remembers that.
-  const bool learnt_masks_so = !remembered_loss(engine).wants_classes() && !has_learnt_values(engine);
-  const bool masks = loss.wants_classes() || !options.classes.empty() || learnt_masks_so;
-  if (!masks && !options.ignore_label.empty()) {
-    fail("--ignore-label is for masks, and the loss {} takes its targets as numbers. Leave it out, or give --classes.",
-         to_string(loss.terms));
-  }
-  data::DatasetOptions settings{.input = layout_of(engine.model().inputs().front()),
-                                .target = layout_of(engine.model().outputs().front()),
-                                .preparation = preparation_for(engine, options.images),
-                                .masks = masks,
-                                .classes = options.classes,
-                                .ignore_label = options.ignore_label,
-                                .skip_unpaired = options.skip_unpaired};
-  if (options.classes.empty()) settings.class_map = remembered_classes(engine);
-  if (options.cache_bytes) settings.cache_bytes = *options.cache_bytes;
-  return settings;
 }
 
 std::vector<FurtherInput> open_further_inputs(const Model& model, const NamedPaths& paths,
@@ -147,47 +99,6 @@ std::vector<FurtherInput> open_further_inputs(const Model& model, const NamedPat
     further.push_back(open_further_input(model, i, path->second, names, options));
   }
   return further;
-}
-
-Examples open_examples(Engine& engine, const fs::path& images, const fs::path& targets, const NamedPaths& further,
-                       const data::DatasetOptions& options) {
-  Examples examples{.pairs = data::Dataset(images, targets, options)};
-  for (const std::string& warning : examples.pairs.warnings()) engine.observer().warn(warning);
-  std::vector<std::string> names;
-  for (int64_t i = 0; i < examples.pairs.size(); ++i) names.push_back(examples.pairs.name(i));
-  examples.further =
-      open_further_inputs(engine.model(), further, names,
-                          {.resize = options.preparation.resize, .replace_nan = options.preparation.replace_nan});
-  return examples;
-}
-
-void tell_classes(Engine& engine, const data::Dataset& data) {
-  if (data.class_map()) engine.observer().note(text("masks: {}", data.class_map()->describe()));
-}
-
-void remember_data(Engine& engine, const data::Dataset& data, const Loss& loss) {
-  const data::Preparation& preparation = data.options().preparation;
-  Metadata& metadata = engine.metadata();
-  if (!preparation.mean.empty()) metadata[kMeanKey] = joined(preparation.mean);
-  if (!preparation.std.empty()) metadata[kStdKey] = joined(preparation.std);
-  if (data.class_map()) metadata[kClassesKey] = data.class_map()->serialise();
-  // Empty and not absent, since saving keeps what the model came with.
-  if (!data.options().masks && metadata.contains(kClassesKey)) metadata[kClassesKey] = "";
-  metadata[kLossKey] = to_string(loss.terms);
-}
-
-std::optional<data::ClassMap> remembered_classes(const Engine& engine) {
-  const std::string stored = remembered(engine, kClassesKey);
-  return stored.empty() ? std::nullopt : std::optional(data::ClassMap::deserialise(stored));
-}
-
-Loss remembered_loss(const Engine& engine) {
-  const std::string stored = remembered(engine, kLossKey);
-  return stored.empty() ? Loss{} : Loss{.terms = parse_loss(stored)};
-}
-
-bool has_learnt_values(const Engine& engine) {
-  return !remembered_loss(engine).wants_classes() && remembered(engine, kClassesKey).empty();
 }
 
 std::vector<std::string> channel_names(const data::Dataset& data) {

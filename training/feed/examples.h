@@ -2,17 +2,17 @@
 #pragma once
 
 #include "data/cases/dataset.h"
-#include "jobs/engine.h"
 #include "training/step/step_graph.h"
 
 namespace ortrain {
 
-// How images become a model's first input. Mean and deviation default to those that the model was trained with.
+// How images become a model's first input.
 struct ImageOptions {
   std::vector<float> mean;
   std::vector<float> std;
   Shape resize;
   std::optional<float> replace_nan;
+  std::optional<bool> prepared;  // Whether arrays are that input already.
 };
 
 struct DataOptions {
@@ -40,29 +40,25 @@ struct Examples {
   std::pair<Examples, Examples> split(double fraction, uint64_t seed) const;
 };
 
+// Gives the next batch, and nothing at the end of a pass. The call after that begins the next pass. No pass is empty.
+using ExampleStream = std::function<std::optional<Examples>()>;
+
+// A whole set, or the batches of an iterable.
+struct OpenData {
+  Examples examples;     // Of an iterable, its first batch.
+  ExampleStream stream;  // Of an iterable alone. It begins with that batch.
+  std::optional<int64_t> length;
+
+  int64_t known_samples() const { return stream ? 0 : examples.pairs.size(); }
+};
+
 data::Layout layout_of(const Port& port);
-data::Preparation preparation_for(const Engine& engine, const ImageOptions& options);
-data::DatasetOptions dataset_options(const Engine& engine, const DataOptions& options, const Loss& loss);
+data::Preparation preparation_for(const Model& model, const ImageOptions& options);
 
 // A folder is matched to `names`, which are the first input's, by file name. A file holds one sample for all, or one
 // for each.
 std::vector<FurtherInput> open_further_inputs(const Model& model, const NamedPaths& paths,
                                               const std::vector<std::string>& names, const ImageOptions& options);
-
-// The observer hears the data's warnings.
-Examples open_examples(Engine& engine, const std::filesystem::path& images, const std::filesystem::path& targets,
-                       const NamedPaths& further, const data::DatasetOptions& options);
-
-// Tells the observer which mask value means which class.
-void tell_classes(Engine& engine, const data::Dataset& data);
-
-// What a trained model remembers of its data, in its metadata.
-void remember_data(Engine& engine, const data::Dataset& data, const Loss& loss);
-std::optional<data::ClassMap> remembered_classes(const Engine& engine);
-// Those of the loss that the model was last trained with; none if it was not trained here.
-Loss remembered_loss(const Engine& engine);
-// Whether it was last trained on targets that are numbers and no masks, as a denoiser is.
-bool has_learnt_values(const Engine& engine);
 
 // One name for each channel of the model's output.
 std::vector<std::string> channel_names(const data::Dataset& data);

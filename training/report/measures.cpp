@@ -1,8 +1,10 @@
 #include "training/report/measures.h"
 
+#include <algorithm>
 #include <map>
 
 #include "runtime/error.h"
+#include "runtime/units.h"
 #include "training/run/run_folder.h"
 
 namespace ortrain {
@@ -51,6 +53,36 @@ std::vector<Measure> measures_of(const EpochRecord& epoch, const std::vector<std
   for (const auto& [name, value] : measures_of(*epoch.validation, class_names))
     measures.push_back({"val_" + name, value});
   return measures;
+}
+
+std::optional<double> cost_of(const Scores& scores, const std::vector<std::string>& class_names,
+                              std::string_view name) {
+  if (name.starts_with("val_")) name.remove_prefix(4);
+  for (const Measure& measure : measures_of(scores, class_names)) {
+    if (measure.name == name) return name == "loss" ? measure.value : -measure.value;
+  }
+  return std::nullopt;
+}
+
+double median(std::vector<double> values) {
+  if (values.empty()) return 0;
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+std::string format_scores(const Scores& scores) {
+  std::string line = text("loss {:.4g}", scores.loss);
+  if (scores.overall) line += text(", IoU {:.3f}, Dice {:.3f}", scores.overall->iou, scores.overall->dice);
+  if (scores.psnr) line += text(", PSNR {:.2f} dB", *scores.psnr);
+  return line;
+}
+
+std::string format_devices(const Plan& plan) {
+  std::string line;
+  for (const DevicePlan& device : plan.devices) {
+    line += text("{}{} ({})", line.empty() ? "" : ", ", device.name, format_bytes(device.planned_bytes));
+  }
+  return plan.devices.size() > 1 ? text("{}, strategy {}", line, name_of(plan.strategy)) : line;
 }
 
 std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names) {

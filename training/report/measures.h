@@ -16,6 +16,15 @@ std::vector<Measure> measures_of(const Scores& scores, const std::vector<std::st
 std::vector<Measure> measures_of(const EpochRecord& epoch, const std::vector<std::string>& class_names);
 double images_a_second(const EpochRecord& epoch);
 
+// What --monitor watches, as a number to make small: the loss, or the negative of a score. Absent if there is none of
+// that name, with or without "val_" before it.
+std::optional<double> cost_of(const Scores& scores, const std::vector<std::string>& class_names, std::string_view name);
+double median(std::vector<double> values);
+
+std::string format_scores(const Scores& scores);  // "loss 0.2113, IoU 0.903, Dice 0.949"
+// "cpu:0 (12.0 MiB), cpu:1 (12.0 MiB), strategy data"
+std::string format_devices(const Plan& plan);
+
 // A row an epoch, and a column for every measure that any epoch has.
 std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names);
 

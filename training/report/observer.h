@@ -29,16 +29,19 @@ struct EpochRecord {
   double seconds = 0;  // Of its steps, without validation.
   Scores training;
   std::optional<Scores> validation;
-  bool best = false;  // No earlier validation loss was as low.
+  bool best = false;  // No earlier validation was as good.
 };
 
 struct RunStart {
   int64_t steps_done = 0;  // By earlier sittings of a resumed run.
+  // These are 0 where an iterable does not tell.
   int64_t total_steps = 0;
+  int64_t total_epochs = 0;
   int64_t steps_per_epoch = 0;
   int64_t batch = 0;
   int64_t training_samples = 0;
   int64_t validation_samples = 0;
+  bool validates = false;
   std::vector<std::string> class_names;  // One for each of Scores::classes, if the targets are masks.
   std::string hardware;                  // The first device's model.
   Precision precision = Precision::fp32;
@@ -56,9 +59,20 @@ class Observer {
   // Of work other than training steps: "evaluating", "predicting", "optimizing".
   virtual void progress(const std::string& /*activity*/, int64_t /*done*/, int64_t /*total*/) {}
 
+  // Among several processes, all but the first hear this and nothing more.
+  virtual void steps_back() {}
+
+  // All is open and planned. From now on there may be something to save, and wants_stop() is asked.
+  virtual void work_begins() {}
+  // For work that has steps but no epochs.
+  virtual void expect_steps(int64_t /*total*/) {}
   virtual void run_started(const RunStart& /*start*/) {}
   virtual void step_ended(const StepRecord& /*step*/) {}
   virtual void epoch_ended(const EpochRecord& /*epoch*/) {}
+
+  // Whether it may look at the weights when it hears of those. No later step has then begun.
+  virtual bool looks_at_steps() const { return false; }
+  virtual bool looks_at_epochs() const { return false; }
 
   // Asked between steps. Training and optimizing then save and return; other work throws Interrupted.
   virtual bool wants_stop() { return false; }

@@ -1,5 +1,7 @@
 #include "training/report/page.h"
 
+#include <algorithm>
+
 #include "runtime/error.h"
 #include "runtime/units.h"
 #include "training/report/html.h"
@@ -48,10 +50,12 @@ const EpochRecord& leading_epoch(const std::vector<EpochRecord>& history) {
 
 std::string heading(const RunView& view) {
   const RunStart& run = view.run;
-  const char* state = !view.ended ? "Training" : view.step < run.total_steps ? "Stopped" : "Finished";
-  return text("<h1>{}</h1><p>{} at step {} of {}. Loss {}, batch {}, {} training and {} validation samples.</p>",
-              escape_html(view.title), state, view.step, run.total_steps, escape_html(view.loss), run.batch,
-              run.training_samples, run.validation_samples);
+  const char* state = !view.ended ? "Training" : view.step != run.total_steps ? "Stopped" : "Finished";
+  const std::string data = run.batch == 0 ? "batches from an iterable"
+                                          : text("batch {}, {} training and {} validation samples", run.batch,
+                                                 run.training_samples, run.validation_samples);
+  return text("<h1>{}</h1><p>{} at step {}{}. Loss {}, {}.</p>", escape_html(view.title), state, view.step,
+              run.total_steps > 0 ? text(" of {}", run.total_steps) : "", escape_html(view.loss), data);
 }
 
 std::string cards(const std::vector<EpochRecord>& history) {
@@ -81,7 +85,7 @@ std::string charts(const RunView& view) {
     return line_chart(title, "epoch", {{"training", series["train_" + name]}, {"validation", series["val_" + name]}});
   };
   std::vector<Curve> by_class;
-  const std::string part = view.run.validation_samples > 0 ? "val" : "train";
+  const std::string part = view.run.validates ? "val" : "train";
   for (const std::string& name : view.run.class_names) {
     if (view.run.class_names.size() <= kMostClassCurves) by_class.push_back({name, series[part + "_iou/" + name]});
   }
@@ -94,8 +98,8 @@ std::string charts(const RunView& view) {
 
 std::string pictures(const RunView& view) {
   if (view.previews.empty()) return "";
-  std::string html = text("<h2>{} samples after step {}</h2>",
-                          view.run.validation_samples > 0 ? "Validation" : "Training", view.previews_step);
+  std::string html =
+      text("<h2>{} samples after step {}</h2>", view.run.validates ? "Validation" : "Training", view.previews_step);
   for (const Preview& preview : view.previews) {
     html += text(R"(<p>{}</p><div class="panels">)", escape_html(preview.name));
     for (const auto& [title, png] : preview.panels) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "training/report/chart.h"
+#include "training/report/observer.h"
 #include "training/report/previews.h"
 
 namespace ortrain {

@@ -1,12 +1,10 @@
 #include "training/report/previews.h"
 
+#include <algorithm>
 #include <cmath>
 
-#include "compiler/program/analysis.h"
 #include "data/formats/encoders.h"
 #include "data/output/writer.h"
-#include "runtime/error.h"
-#include "runtime/units.h"
 
 namespace ortrain {
 namespace {
@@ -73,35 +71,17 @@ Preview side_by_side(const std::string& name, const Tensor& image, const Tensor&
   return preview;
 }
 
-// What a device's arena may take without raising the run's peak, while the optimiser's state waits outside it.
-std::vector<int64_t> room_beside(const Plan& training) {
-  std::vector<int64_t> room;
-  for (int device = 0; device < std::ssize(training.devices); ++device) {
-    const DevicePlan& plan = training.devices[device];
-    const int64_t state = memory_use(*training.program, device).alive[0][static_cast<int>(BufferRole::optimizer_state)];
-    room.push_back(std::max(plan.planned_bytes - state, std::min(plan.budget_bytes, 16 * kMiB)));
-  }
-  return room;
-}
-
 }  // namespace
 
-Previewer::Previewer(Engine& engine, Examples examples, const Loss& loss, Shape crop, const Plan& training)
-    : engine_(engine),
+Previewer::Previewer(const SizeRules& sizes, Examples examples, bool classes, Shape crop, Predict predict)
+    : sizes_(sizes),
       examples_(std::move(examples)),
-      classes_(loss.wants_classes()),
+      classes_(classes),
       crop_(std::move(crop)),
-      steps_(
-          engine,
-          [&engine, link = classes_ ? std::optional(loss) : std::nullopt](const InferenceShape& shape) {
-            return inference_graph(engine.model(), shape, link);
-          },
-          true, room_beside(training)) {}
+      predict_(std::move(predict)) {}
 
 std::vector<Preview> Previewer::draw() {
-  const bool alone =
-      std::ranges::all_of(engine_.backend().devices(), [](const DeviceInfo& device) { return device.rank == 0; });
-  if (!alone || !engine_.geometry().maps_images() || engine_.model().inputs().front().spatial_rank() < 2) return {};
+  if (!sizes_.maps_images() || sizes_.model().inputs().front().spatial_rank() < 2) return {};
   std::vector<Preview> previews;
   const int64_t count = std::min(kMostPreviews, examples_.pairs.size());
   for (int64_t i = 0; i < count; ++i) {
@@ -112,13 +92,12 @@ std::vector<Preview> Previewer::draw() {
 }
 
 Region Previewer::shown_box(const Shape& extent) const {
-  const SizeRules& geometry = engine_.geometry();
   Shape size = extent;
   for (size_t axis = 0; axis < size.size(); ++axis) {
     const int64_t largest =
-        (size.size() == 2 ? kLargestSide : kLargestVolumeSide) + 2 * geometry.relations()[axis].input_margin();
+        (size.size() == 2 ? kLargestSide : kLargestVolumeSide) + 2 * sizes_.relations()[axis].input_margin();
     size[axis] = std::min({size[axis], largest, crop_.empty() ? largest : crop_[axis]});
-    if (!geometry.plain_frame(extent)) size[axis] = std::min(extent[axis], geometry.window().input[axis].size());
+    if (!sizes_.plain_frame(extent)) size[axis] = std::min(extent[axis], sizes_.window().input[axis].size());
   }
   Region box;
   for (size_t axis = 0; axis < size.size(); ++axis)
@@ -140,24 +119,19 @@ std::optional<Preview> Previewer::draw(int64_t index) {
       input.samples[0] = data::window(input.samples[0], box);
   }
   Batch batch =
-      make_batch(engine_, {{data::window(sample.input, box), data::window(sample.target, target_box)}}, further);
+      make_batch(sizes_, {{data::window(sample.input, box), data::window(sample.target, target_box)}}, further);
   const Raster image = batch.inputs[0];
   batch.inputs[0] = examples_.pairs.standardise(index, image);
 
-  std::optional<Step> step;
-  try {
-    step = steps_.get({.inputs = batch.shape().inputs});
-  } catch (const Error&) {
-    return std::nullopt;  // One sample may not suit the budget or the strategy, and the run matters more.
-  }
-  const Raster prediction(
-      engine_.finish(engine_.start(*step, batch.run_inputs(engine_.model()))).at(kPredictionOutput));
-  const Region kept = frame_to_train_in(engine_, shape_of(box)).kept;
+  std::optional<Tensor> output = predict_(batch);
+  if (!output) return std::nullopt;
+  const Raster prediction(std::move(*output));
+  const Region kept = frame_to_train_in(sizes_, shape_of(box)).kept;
   if (is_empty(kept) || prediction.shape() != batch.target.shape()) return std::nullopt;
 
   Region under = kept;
   for (size_t axis = 0; axis < under.size(); ++axis) {
-    const AxisRelation relation = engine_.geometry().relations()[axis];
+    const AxisRelation relation = sizes_.relations()[axis];
     const auto on_input = [&](int64_t position) {
       return ceil_div((position + relation.margin) * relation.down, relation.up);
     };

@@ -19,22 +19,24 @@ struct Preview {
 
 class Previewer {
  public:
-  // Shows the middle of each sample, no larger than `crop` if that is given.
-  Previewer(Engine& engine, Examples examples, const Loss& loss, Shape crop, const Plan& training);
+  // The model's output with its present weights, as probabilities if it tells classes apart. May give nothing.
+  using Predict = std::function<std::optional<Tensor>(const Batch&)>;
 
-  // With the engine's present weights. None if the model does not turn images into images, or runs in several
-  // processes.
+  // Shows the middle of each sample, no larger than `crop` if that is given.
+  Previewer(const SizeRules& sizes, Examples examples, bool classes, Shape crop, Predict predict);
+
+  // None if the model does not turn images into images.
   std::vector<Preview> draw();
 
  private:
   Region shown_box(const Shape& extent) const;
   std::optional<Preview> draw(int64_t index);
 
-  Engine& engine_;
+  const SizeRules& sizes_;
   Examples examples_;
   bool classes_;
   Shape crop_;
-  StepCache<InferenceShape> steps_;
+  Predict predict_;
 };
 
 }  // namespace ortrain

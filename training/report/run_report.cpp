@@ -21,28 +21,24 @@ std::string title_of(const std::filesystem::path& folder) {
 
 }  // namespace
 
-void RunReport::Pace::run(bool now, const std::function<void()>& chore) {
+void RunReport::Pace::run(const std::function<void()>& chore) {
   const Clock::time_point begin = Clock::now();
-  if (!now && begin < due_) return;
   chore();
   due_ = Clock::now() + std::max(least_, 50 * (Clock::now() - begin));
 }
 
-RunReport::RunReport(Engine& engine, const RunFolder& folder, const RunStart& start, const Examples& shown,
-                     const TrainOptions& options)
-    : observer_(engine.observer()),
+RunReport::RunReport(Observer& observer, const RunFolder& folder, const RunStart& start, std::string loss,
+                     std::optional<Previewer> previewer)
+    : observer_(observer),
       folder_(folder),
-      previewer_(engine, shown, options.objective.loss, options.augmentation.crop, start.plan),
-      view_{.title = title_of(folder.path()),
-            .loss = options.objective.loss.terms.empty() ? "cross-entropy" : to_string(options.objective.loss.terms),
-            .run = start,
-            .step = start.steps_done},
+      previewer_(std::move(previewer)),
+      view_{.title = title_of(folder.path()), .loss = std::move(loss), .run = start, .step = start.steps_done},
       logged_epochs_(start.history.size()) {}
 
 void RunReport::step_ended(const StepRecord& step) {
   view_.step = step.step;
   view_.step_losses.push_back({static_cast<double>(step.step), step.loss});
-  if (step.step % view_.run.steps_per_epoch != 0 && step.step != view_.run.total_steps) refresh(false);
+  refresh(false);
 }
 
 void RunReport::epoch_ended(const EpochRecord& epoch) {
@@ -50,26 +46,27 @@ void RunReport::epoch_ended(const EpochRecord& epoch) {
   if (!history.empty() && history.back().epoch == epoch.epoch) history.pop_back();
   logged_epochs_ = std::min(logged_epochs_, history.size());
   history.push_back(epoch);
-  if (epoch.step != view_.run.total_steps) refresh(false);
+  refresh(false);
 }
 
-void RunReport::run_ended() {
+void RunReport::run_ended(bool finished) {
   view_.ended = true;
+  if (finished) view_.run.total_steps = view_.step;
   refresh(true);
 }
 
 void RunReport::refresh(bool now) {
-  if (folder_.holds_unwanted_run()) return;
-  previews_pace_.run(now, [&] { draw_previews(); });
+  if (folder_.holds_unwanted_run() || !(now || files_pace_.is_due())) return;
   try {
-    files_pace_.run(now, [&] { write_files(); });
+    files_pace_.run([&] { write_files(); });
   } catch (const Error& error) {
     if (!std::exchange(has_warned_, true)) observer_.warn(text("the run's report is out of date: {}", error.what()));
   }
 }
 
 void RunReport::draw_previews() {
-  view_.previews = previewer_.draw();
+  if (!previewer_) return;
+  previews_pace_.run([&] { view_.previews = previewer_->draw(); });
   view_.previews_step = view_.step;
 }
 

@@ -15,7 +15,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "checkpoints are little-endian");
 
 constexpr std::string_view kMagic = "ORTRCKPT";
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 enum Entry : int64_t { kEnd, kText, kTensor };
 
 uint32_t extend(uint32_t checksum, const void* data, size_t bytes) {
@@ -131,13 +131,14 @@ void CheckpointWriter::commit(const std::filesystem::path& previous) {
 Checkpoint read_checkpoint(const std::filesystem::path& path) {
   Reader reader(path);
   reader.require(reader.text(kMagic.size()) == kMagic, "it does not begin as a checkpoint does");
-  if (const int64_t version = reader.number(); version != kVersion) {
+  const int64_t version = reader.number();
+  if (version < 1 || version > kVersion) {
     fail(
-        "the checkpoint '{}' has version {}, but this ortrain reads version {}: it is damaged, or needs a newer "
+        "the checkpoint '{}' has version {}, but this ortrain reads up to {}: it is damaged, or needs a newer "
         "ortrain.",
         path.string(), version, kVersion);
   }
-  Checkpoint checkpoint;
+  Checkpoint checkpoint{.version = version};
   for (int64_t entry = reader.number(kTensor); entry != kEnd; entry = reader.number(kTensor)) {
     const std::string name = reader.text();
     if (entry == kText) {

@@ -11,6 +11,7 @@
 namespace ortrain {
 
 struct Checkpoint {
+  int64_t version = 0;
   std::map<std::string, std::string> texts;
   NamedTensors tensors;
 };

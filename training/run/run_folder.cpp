@@ -9,7 +9,7 @@
 #include <fstream>
 
 #include "runtime/error.h"
-#include "training/run/input_guard.h"
+#include "training/run/output_guard.h"
 
 namespace ortrain {
 namespace {
@@ -100,7 +100,11 @@ bool holds_checkpoint(const fs::path& folder) {
   return fs::exists(saved_file(folder, kCheckpointFile)) || fs::exists(saved_file(folder, kPreviousCheckpointFile));
 }
 
+bool is_run_folder(const fs::path& folder) { return begins_with(saved_file(folder, kOptionFile), kOptionFileOpening); }
+
 void require_usable(const fs::path& folder, Earlier earlier) {
+  require_folder_writable(folder);
+  for (const char* name : kResults) OutputGuard({}).require_file_writable(folder / name);
   if (earlier == Earlier::overwrite || (earlier == Earlier::resume && holds_checkpoint(folder))) return;
   if (holds_checkpoint(folder)) {
     fail("'{}' holds an earlier run. Go on with it by --resume, replace it by --overwrite, or choose another --out.",
@@ -118,7 +122,7 @@ void require_usable(const fs::path& folder, Earlier earlier) {
 void require_inputs_safe(const fs::path& folder, Earlier earlier, const std::vector<fs::path>& inputs) {
   // A resumed run takes its weights from the checkpoint, so it may be given one of its own models.
   if (earlier == Earlier::resume && holds_checkpoint(folder)) return;
-  const InputGuard guard(inputs);
+  const OutputGuard guard(inputs);
   for (const char* name : kResults) guard.require_apart(folder / name);
   // A run's own options may repeat it in place, and are written again.
   if (!begins_with(folder / kOptionFile, kOptionFileOpening)) guard.require_apart(folder / kOptionFile);

@@ -58,6 +58,8 @@ inline constexpr std::string_view kOptionFileOpening = "# Repeat this run with: 
 
 // Where the saved run's file of that name is to be read.
 std::filesystem::path saved_file(const std::filesystem::path& folder, const char* name);
+// Whether a run has ever begun there.
+bool is_run_folder(const std::filesystem::path& folder);
 bool holds_checkpoint(const std::filesystem::path& folder);
 // The newest checkpoint in a run's folder, if there is one.
 std::optional<Checkpoint> latest_checkpoint(const std::filesystem::path& folder);

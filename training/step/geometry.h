@@ -29,6 +29,7 @@ class SizeRules {
  public:
   explicit SizeRules(const Model& model) : model_(model) {}
 
+  const Model& model() const { return model_; }
   // Whether input and output are both images, with as many axes.
   bool maps_images() const;
   // Pads at the far ends only. Nothing if the image is larger than a size that is baked into the model.

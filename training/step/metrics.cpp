@@ -78,6 +78,12 @@ void Tally::add(const std::string& name, const Tensor& values) {
   for (int64_t i = 0; i < values.size(); ++i) sums.set(i, sums.at(i) + values.at(i));
 }
 
+void Tally::add(const Tally& other) {
+  for (const auto& [name, sums] : other.sums_) add(name, sums);
+}
+
+bool Tally::is_empty() const { return sum(kPositions) == 0; }
+
 double Tally::sum(const std::string& name, int64_t index) const {
   const auto found = sums_.find(name);
   return found == sums_.end() ? 0 : found->second.at(index);

@@ -42,6 +42,8 @@ class Tally {
   explicit Tally(NamedTensors sums) : sums_(std::move(sums)) {}
 
   void add(const NamedTensors& outputs, int64_t samples);
+  void add(const Tally& other);
+  bool is_empty() const;  // No position has counted.
   Scores scores() const;
   const NamedTensors& sums() const { return sums_; }
 

@@ -1,7 +1,6 @@
 #include "training/step/optimizer.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "ops/elementwise.h"
@@ -11,8 +10,6 @@
 
 namespace ortrain {
 namespace {
-
-constexpr std::array<const char*, 4> kNames = {"adam", "adamw", "sgd", "lbfgs"};
 
 constexpr const char* kLearningRate = "optimizer/learning_rate";
 constexpr const char* kShare = "optimizer/share";
@@ -123,14 +120,6 @@ std::vector<Trained> backward_pass(Graph& graph, ValueId loss, const std::vector
 }
 
 }  // namespace
-
-OptimizerKind parse_optimizer(const std::string& name) {
-  const auto* found = std::ranges::find(kNames, name);
-  if (found == kNames.end()) fail("there is no optimizer '{}'. Use adam, adamw or sgd, or lbfgs for an input.", name);
-  return static_cast<OptimizerKind>(found - kNames.begin());
-}
-
-const char* name_of(OptimizerKind kind) { return kNames[static_cast<size_t>(kind)]; }
 
 void validate(const OptimizerOptions& options) {
   const auto require_fraction = [](const char* name, double value) {

@@ -13,9 +13,6 @@ namespace ortrain {
 // L-BFGS is only for descending on an input.
 enum class OptimizerKind { adam, adamw, sgd, lbfgs };
 
-OptimizerKind parse_optimizer(const std::string& name);
-const char* name_of(OptimizerKind kind);
-
 // The rules and defaults are PyTorch's.
 struct OptimizerOptions {
   OptimizerKind kind = OptimizerKind::adam;

@@ -1,20 +1,12 @@
 #include "training/step/rate_schedule.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numbers>
 
 #include "runtime/error.h"
 
 namespace ortrain {
-
-ScheduleKind parse_schedule(const std::string& name) {
-  constexpr std::array<const char*, 5> kNames = {"constant", "cosine", "poly", "step", "plateau"};
-  const auto* found = std::ranges::find(kNames, name);
-  if (found == kNames.end()) fail("there is no schedule '{}'. Use constant, cosine, poly, step or plateau.", name);
-  return static_cast<ScheduleKind>(found - kNames.begin());
-}
 
 void validate(const Schedule& schedule) {
   if (!(schedule.rate >= 0) || std::isinf(schedule.rate)) fail("--lr must be a finite number, and not negative.");
@@ -26,7 +18,7 @@ void validate(const Schedule& schedule) {
 
 void Plateau::observe(double loss, int64_t patience) {
   constexpr double kLeastGain = 1e-4;
-  if (loss < best * (1 - kLeastGain)) {
+  if (loss < best * (1 - std::copysign(kLeastGain, best))) {
     best = loss;
     stalls = 0;
   } else if (++stalls > patience) {
@@ -37,8 +29,8 @@ void Plateau::observe(double loss, int64_t patience) {
 
 double learning_rate(const Schedule& schedule, const SchedulePosition& position) {
   if (position.step < schedule.warmup_steps) return schedule.rate * (position.step + 1) / schedule.warmup_steps;
-  const double done = static_cast<double>(position.step - schedule.warmup_steps) /
-                      std::max<int64_t>(position.total_steps - schedule.warmup_steps, 1);
+  const double span = std::max<int64_t>(position.total_steps - schedule.warmup_steps, 1);
+  const double done = std::min((position.step - schedule.warmup_steps) / span, 1.0);
   const auto between = [&](double share) { return std::lerp(schedule.least_rate, schedule.rate, share); };
   const auto after = [&](int64_t cuts) {
     return std::max(schedule.rate * std::pow(schedule.factor, cuts), schedule.least_rate);

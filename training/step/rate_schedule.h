@@ -3,13 +3,10 @@
 
 #include <cstdint>
 #include <limits>
-#include <string>
 
 namespace ortrain {
 
 enum class ScheduleKind { constant, cosine, poly, step, plateau };
-
-ScheduleKind parse_schedule(const std::string& name);
 
 struct Schedule {
   double rate = 1e-3;

@@ -1,0 +1,138 @@
+#include "jobs/answers/profile_report.h"
+
+#include <nlohmann/json.hpp>
+
+#include "compiler/program/analysis.h"
+#include "jobs/answers/json_output.h"
+#include "runtime/error.h"
+#include "runtime/units.h"
+#include "training/report/measures.h"
+
+namespace ortrain {
+namespace {
+
+constexpr size_t kRowsShown = 8;
+
+void add_memory_lines(const Plan& plan, std::vector<std::string>& lines) {
+  constexpr std::array kHeadings{"weights", "optimiser", "activations", "gradients", "workspace", "transfers"};
+  std::string heading = text("\n{:<10}", "at peak");
+  for (const char* name : kHeadings) heading += text("{:>12}", name);
+  lines.push_back(heading);
+  for (int device = 0; device < std::ssize(plan.devices); ++device) {
+    const MemoryUse use = memory_use(*plan.program, device);
+    lines.push_back(text("{:<10}", plan.devices[device].name));
+    for (int64_t bytes : use.alive[use.peak]) lines.back() += text("{:>12}", format_bytes(bytes));
+  }
+  const auto fullest = std::ranges::max_element(plan.devices, {}, &DevicePlan::planned_bytes);
+  const MemoryUse use = memory_use(*plan.program, static_cast<int>(fullest - plan.devices.begin()));
+  lines.push_back(
+      text("\nalive at the peak on {}, the largest of {} layers and variables:", fullest->name, use.at_peak.size()));
+  for (size_t i = 0; i < std::min(kRowsShown, use.at_peak.size()); ++i) {
+    lines.push_back(text("{:>12}  {}", format_bytes(use.at_peak[i].second), use.at_peak[i].first));
+  }
+}
+
+void add_time_lines(const Profile& profile, std::vector<std::string>& lines) {
+  const TimeUse use = time_use(profile.timeline);
+  for (const auto& [title, rows] : {std::pair("kernel", &use.by_kernel), std::pair("layer", &use.by_layer)}) {
+    lines.push_back(text("\nmeasured time by {}, over all devices:", title));
+    for (size_t i = 0; i < std::min(2 * kRowsShown, rows->size()); ++i) {
+      lines.push_back(text("{:>9.2f} ms  {}", 1e3 * (*rows)[i].second, (*rows)[i].first));
+    }
+  }
+  lines.emplace_back("\nbusy:");
+  for (size_t i = 0; i < use.busy.size(); ++i)
+    lines.back() += text(" {} {:.0f}%", profile.plan.devices[i].name, 100 * use.busy[i]);
+}
+
+template <typename Amount>
+Json to_object(const std::vector<std::pair<std::string, Amount>>& rows) {
+  Json object = Json::object();
+  for (const auto& [name, amount] : rows) object[name] = amount;
+  return object;
+}
+
+}  // namespace
+
+std::vector<std::string> profile_lines(const Profile& profile) {
+  const Plan& plan = profile.plan;
+  std::vector lines{plan.fits ? text("fits, with strategy {}", name_of(plan.strategy))
+                              : std::string("does not fit; the least that would do is planned below")};
+  lines.insert(lines.end(), plan.notes.begin(), plan.notes.end());
+  lines.push_back(text("\n{:<10}{:>12}{:>12}{:>12}{:>12}{:>12}{:>12}", "device", "planned", "budget", "on host",
+                       "on disk", "sent", "GFLOP"));
+  for (const DevicePlan& device : plan.devices) {
+    lines.push_back(text("{:<10}", device.name));
+    for (int64_t bytes :
+         {device.planned_bytes, device.budget_bytes, device.host_bytes, device.disk_bytes, device.sent_bytes}) {
+      lines.back() += text("{:>12}", format_bytes(bytes));
+    }
+    lines.back() += text("{:>12.1f}", device.flops / 1e9);
+  }
+  add_memory_lines(plan, lines);
+  if (profile.step_seconds) add_time_lines(profile, lines);
+  lines.push_back(text("\nthe process's peak memory: {} predicted", format_bytes(profile.host_bytes)));
+  if (profile.measured_host_bytes) lines.back() += text(", {} measured", format_bytes(*profile.measured_host_bytes));
+  lines.push_back(text("a step: {} predicted", format_duration(plan.predicted_seconds)));
+  if (profile.step_seconds) lines.back() += text(", {} measured", format_duration(*profile.step_seconds));
+  if (profile.efficiency) lines.push_back(text("parallel efficiency: {:.0f}% predicted", 100 * *profile.efficiency));
+  if (profile.largest) {
+    lines.push_back(
+        text("the largest that fit with nothing recomputed, streamed or spilled: a batch of {} at this size; "
+             "an image of {} at this batch",
+             profile.largest->batch, profile.largest->size.empty() ? "no size" : to_string(profile.largest->size)));
+  }
+  return lines;
+}
+
+std::string profile_json(const Profile& profile) {
+  Json json = {{"fits", profile.plan.fits}};
+  json.update(plan_json(profile.plan));
+  const TimeUse time = time_use(profile.timeline);
+  for (int device = 0; device < std::ssize(profile.plan.devices); ++device) {
+    const MemoryUse use = memory_use(*profile.plan.program, device);
+    Json& entry = json["devices"][device];
+    for (int role = 0; role < kRoleCount; ++role)
+      entry["peak_bytes"][name_of(static_cast<BufferRole>(role))] = use.alive[use.peak][role];
+    entry["alive_at_peak"] = to_object(use.at_peak);
+    if (profile.step_seconds) entry["busy"] = time.busy[device];
+  }
+  json["host_bytes"] = profile.host_bytes;
+  json["predicted_seconds"] = profile.plan.predicted_seconds;
+  if (profile.efficiency) json["predicted_efficiency"] = *profile.efficiency;
+  if (profile.largest) json["largest"] = {{"batch", profile.largest->batch}, {"size", profile.largest->size}};
+  if (profile.step_seconds) {
+    json["step_seconds"] = *profile.step_seconds;
+    json["measured_host_bytes"] = *profile.measured_host_bytes;
+    json["seconds_by_kernel"] = to_object(time.by_kernel);
+    json["seconds_by_layer"] = to_object(time.by_layer);
+  }
+  json["notes"] = profile.plan.notes;
+  return dump(json);
+}
+
+std::string profile_trace(const Profile& profile) {
+  const Program& program = *profile.timeline.program;
+  Json events = Json::array();
+  const auto label = [&](const char* what, int device, int lane, const std::string& name) {
+    events.push_back({{"ph", "M"}, {"name", what}, {"pid", device}, {"tid", lane}, {"args", {{"name", name}}}});
+  };
+  for (int device = 0; device < std::ssize(program.devices); ++device) {
+    label("process_name", device, 0, program.devices[device].name + (profile.step_seconds ? "" : " (predicted)"));
+    for (int lane = 0; lane < kLaneCount; ++lane) label("thread_name", device, lane, name_of(static_cast<Lane>(lane)));
+  }
+  for (size_t index = 0; index < program.instructions.size(); ++index) {
+    const Instruction& instruction = program.instructions[index];
+    const auto [begin, end] = profile.timeline.timings[index];
+    events.push_back({{"ph", "X"},
+                      {"name", kernel_of(program, instruction)},
+                      {"pid", instruction.device},
+                      {"tid", static_cast<int>(instruction.lane)},
+                      {"ts", 1e6 * begin},
+                      {"dur", 1e6 * (end - begin)},
+                      {"args", {{"layer", instruction.layer}}}});
+  }
+  return dump({{"traceEvents", std::move(events)}});
+}
+
+}  // namespace ortrain

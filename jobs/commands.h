@@ -1,0 +1,20 @@
+// What job.cpp chooses among: a function for each thing that a user does, each in the file of its name.
+#pragma once
+
+#include "jobs/job.h"
+
+namespace ortrain {
+
+std::unique_ptr<Job> prepare_training(Recipe recipe, Engine& engine, const Handover& handover);
+std::unique_ptr<Job> prepare_evaluation(const Recipe& recipe, Engine& engine, const Handover& handover);
+std::unique_ptr<Job> prepare_prediction(Recipe recipe, Engine& engine, Handover handover);
+std::unique_ptr<Job> prepare_descent(Recipe recipe, Engine& engine);
+
+// These are quick, and have nothing to prepare.
+Answer answer_profile(const Recipe& recipe, Observer& observer);
+Answer answer_inspect(const Recipe& recipe, Observer& observer);
+Answer answer_devices();
+Answer make_unet(const Recipe& recipe);
+Answer make_cells(const Recipe& recipe);
+
+}  // namespace ortrain

@@ -1,0 +1,47 @@
+// Opens a job's images and targets as its model needs them.
+#pragma once
+
+#include <variant>
+
+#include "jobs/engine.h"
+
+namespace ortrain {
+
+// Paired by position.
+struct ItemPairs {
+  data::ImageSet images;
+  data::ImageSet targets;
+};
+
+struct Iterable {
+  // Gives the next batch, and nothing at the end of a pass. The call after that begins the next pass.
+  std::function<std::optional<ItemPairs>()> next;
+  std::optional<int64_t> length;
+};
+
+using HandedData = std::variant<ItemPairs, Iterable>;
+
+// Reads all later masks as it read the first. The observer hears the data's warnings.
+class DataOpener {
+ public:
+  DataOpener(Engine& engine, const Recipe& recipe);
+
+  // What is handed over, or else what the paths hold.
+  OpenData open(const std::optional<HandedData>& handed, const std::filesystem::path& images,
+                const std::filesystem::path& targets, const NamedPaths& further);
+
+ private:
+  Examples with_further(data::Dataset pairs, const NamedPaths& further, bool has_names) const;
+  OpenData open_iterable(const Iterable& iterable, const NamedPaths& further);
+
+  Engine& engine_;
+  ImageOptions images_;
+  data::DatasetOptions options_;
+};
+
+// Tells the observer which mask value means which class.
+void tell_classes(Engine& engine, const data::Dataset& data);
+// Throws an Error if every pixel is ignored. `what` is "validation set" or the like.
+void require_something_counted(const OpenData& data, const std::string& what);
+
+}  // namespace ortrain

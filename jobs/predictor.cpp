@@ -1,0 +1,196 @@
+#include "jobs/predictor.h"
+
+#include <utility>
+
+#include "data/sampling/batches.h"
+#include "jobs/sliding_window.h"
+#include "training/step/finite.h"
+
+namespace ortrain {
+namespace {
+
+// Passes on what is finite. Without a writer, as in a process that does not lead, it takes nothing.
+class CheckedWriter final : public data::Writer {
+ public:
+  CheckedWriter(std::shared_ptr<data::Writer> writer, std::string name)
+      : writer_(std::move(writer)), name_(std::move(name)) {}
+
+  void write(const Region& region, const float* elements) override {
+    if (!writer_) return;
+    if (!is_finite({elements, static_cast<size_t>(element_count(region))})) {
+      throw NotFinite(text(
+          "the model's output for '{}' is not finite. Check the range of the image, and the model's weights.", name_));
+    }
+    writer_->write(region, elements);
+  }
+  std::vector<std::string> finish() override { return writer_ ? writer_->finish() : std::vector<std::string>(); }
+
+ private:
+  std::shared_ptr<data::Writer> writer_;
+  std::string name_;
+};
+
+// Hands each sample's part of a batch, without its padding, to that sample's writer.
+OutputSink by_sample(std::vector<std::shared_ptr<data::Writer>> writers, Region kept) {
+  kept.insert(kept.begin(), Range{});
+  return [writers = std::move(writers), kept](const std::string&, const Region& region, const void* elements) {
+    Region sample = kept;
+    for (int64_t i = region.front().begin; i < region.front().end; ++i) {
+      sample.front() = {i, i + 1};
+      data::write_part(*writers[i], sample, region, static_cast<const float*>(elements), true);
+    }
+  };
+}
+
+}  // namespace
+
+Predictor::Predictor(Engine& engine, const data::ImageSet& items, const Recipe& recipe, PredictionKind kind,
+                     Destination& destination, Demands& demands)
+    : engine_(engine),
+      items_(items),
+      recipe_(recipe),
+      kind_(kind),
+      destination_(destination),
+      preparation_(preparation_for(engine.model(), recipe.data.images)),
+      steps_(engine, [&engine, kind](const InferenceShape& shape) {
+        const Loss learnt = recipe_of(kTrain, engine.card.settings).objective.loss;
+        return inference_graph(engine.model(), shape, kind.probabilities ? std::optional(learnt) : std::nullopt);
+      }) {
+  if (!(recipe.results.overlap >= 0 && recipe.results.overlap <= 0.9)) fail("--overlap must be from 0 to 0.9.");
+  std::vector<std::string> names;
+  std::vector<Shape> shapes;
+  for (const data::Item& item : items) {
+    names.push_back(item.stem());
+    shapes.push_back(engine.model().inputs().front().is_image() ? item.extent() : item.shape);
+  }
+  further_ = open_further_inputs(engine.model(), recipe.further, names, recipe.data.images);
+  groups_ = data::batches_of_one_size(shapes, batch_size(recipe.batch, destination.most_at_once()));
+  std::vector<InferenceShape> runs;
+  std::set<std::pair<Shape, size_t>> seen;
+  for (const std::vector<int64_t>& group : groups_) {
+    if (seen.emplace(shapes[group.front()], group.size()).second) runs.push_back(shape_of_run(load(group)));
+  }
+  steps_.plan_ahead(runs, recipe.dry_run, demands);
+}
+
+void Predictor::run() {
+  bool has_slid = false;
+  for (const std::vector<int64_t>& indices : groups_) {
+    if (engine_.agrees_to_stop()) throw Interrupted();
+    const Group group = load(indices);
+    if (const std::optional<Frame> frame = frame_for(group)) {
+      InFlight started = start(group, *frame);
+      retire();
+      earlier_ = std::move(started);
+      continue;
+    }
+    retire();
+    if (!std::exchange(has_slid, true))
+      engine_.observer().note(text("sliding a blended window, since {}", engine_.geometry().why_baked_in()));
+    slide_over(group);
+  }
+  retire();
+  for (const std::string& warning : destination_.finish()) engine_.observer().warn(warning);
+}
+
+Predictor::Group Predictor::load(const std::vector<int64_t>& indices) const {
+  Group group{.indices = indices, .further = further_samples(further_, indices)};
+  for (const int64_t index : indices) {
+    group.sources.push_back(items_[index].open());
+    group.inputs.push_back(data::prepare(group.sources.back(), preparation_));
+  }
+  return group;
+}
+
+// Absent if a window must slide over the images.
+std::optional<Frame> Predictor::frame_for(const Group& group) const {
+  if (!engine_.model().inputs().front().is_image()) return Frame{};
+  const SizeRules& sizes = engine_.geometry();
+  const Shape extent = group.inputs.front().extent();
+  std::optional<Frame> frame = kind_.covers_images ? sizes.covering_frame(extent) : sizes.plain_frame(extent);
+  if (!frame && (!sizes.maps_images() || !preparation_.resize.empty())) {
+    fail("'{}' is {}, but {}. Use --resize {}.", group.sources.front().name, to_string(extent), sizes.why_baked_in(),
+         to_string(shape_of(sizes.window().input)));
+  }
+  return frame;
+}
+
+Batch Predictor::batch_of(const Group& group, const Frame& frame) const {
+  return {stack_inputs(engine_.model(), group.inputs, group.further, std::vector(group.inputs.size(), frame.input))};
+}
+
+InferenceShape Predictor::shape_of_run(const Group& group) const {
+  const SizeRules& sizes = engine_.geometry();
+  const std::optional<Frame> frame = frame_for(group);
+  if (!frame) return {engine_.model().input_shapes(recipe_.batch, shape_of(sizes.window().input))};
+  InferenceShape shape{.inputs = batch_of(group, *frame).shape().inputs};
+  // Undoes --resize.
+  const Shape extent = items_[group.indices.front()].extent();
+  if (!sizes.maps_images() || extent == group.inputs.front().extent()) return shape;
+  const std::vector<AxisRelation> axes = sizes.relations();
+  for (size_t axis = 0; axis < extent.size(); ++axis) shape.stretch_to.push_back(axes[axis].scaled(extent[axis]));
+  shape.kept = frame->kept;
+  return shape;
+}
+
+std::shared_ptr<data::Writer> Predictor::open_result(const Group& group, size_t member, const Shape& shape) {
+  const data::Image& source = group.sources[member];
+  return std::make_shared<CheckedWriter>(
+      engine_.leads() ? destination_.open(group.indices[member], shape, source) : nullptr, source.name);
+}
+
+Predictor::InFlight Predictor::start(const Group& group, const Frame& frame) {
+  const int64_t samples = std::ssize(group.indices);
+  const Batch batch = batch_of(group, frame);
+  const InferenceShape shape = shape_of_run(group);
+  Step step = steps_.get(shape);
+  step.is_interruptible = true;
+  const Shape output = step.outputs.at(kPredictionOutput).shape;
+  if (output.empty() || output.front() != samples) return start_common(step, batch, output);
+
+  Region kept = whole(Shape(output.begin() + 1, output.end()));
+  if (engine_.geometry().maps_images() && shape.stretch_to.empty()) std::ranges::copy(frame.kept, kept.begin());
+  Writers writers;
+  for (int64_t i = 0; i < samples; ++i) writers.push_back(open_result(group, i, shape_of(kept)));
+  return {engine_.start(step, batch.run_inputs(engine_.model()), by_sample(writers, kept)), writers, samples};
+}
+
+Predictor::InFlight Predictor::start_common(const Step& step, const Batch& batch, const Shape& output) {
+  if (groups_.size() > 1) {
+    fail(
+        "the model's output is {} for a whole batch, not one result a sample. Give samples of one size and --batch {}.",
+        to_string(output), items_.size());
+  }
+  const auto writer =
+      std::make_shared<CheckedWriter>(engine_.leads() ? destination_.open_common(output) : nullptr, "the batch");
+  const auto write = [writer](const std::string&, const Region& region, const void* elements) {
+    writer->write(region, static_cast<const float*>(elements));
+  };
+  return {engine_.start(step, batch.run_inputs(engine_.model()), write), {writer}, std::ssize(items_)};
+}
+
+void Predictor::slide_over(const Group& group) {
+  for (size_t i = 0; i < group.indices.size(); ++i) {
+    const SlidingWindow slider(engine_, group.inputs[i], further_samples(further_, {group.indices[i]}),
+                               recipe_.results.overlap);
+    const auto writer = open_result(group, i, slider.output_shape());
+    slider.run(steps_, recipe_.batch, *writer);
+    finish({writer}, 1);
+  }
+}
+
+void Predictor::finish(const Writers& writers, int64_t items) {
+  for (const auto& writer : writers) {
+    for (const std::string& warning : writer->finish()) engine_.observer().warn(warning);
+  }
+  engine_.observer().progress("predicting", done_ += items, std::ssize(items_));
+}
+
+void Predictor::retire() {
+  if (!earlier_) return;
+  engine_.session().wait(earlier_->run);
+  finish(earlier_->writers, earlier_->items);
+  earlier_.reset();
+}
+
+}  // namespace ortrain

@@ -1,0 +1,1 @@
+ortrain_tests(recipe ortrain_recipe ortrain_cpu)

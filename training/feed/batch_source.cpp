@@ -1,0 +1,146 @@
+#include "training/feed/batch_source.h"
+
+#include <set>
+#include <utility>
+
+#include "data/sampling/batches.h"
+#include "runtime/error.h"
+
+namespace ortrain {
+namespace {
+
+// An epoch's last step may have fewer batches than the others.
+class Epochs {
+ public:
+  Epochs(int64_t batches, int64_t accumulate) : batches_(batches), accumulate_(accumulate) {}
+
+  int64_t steps() const { return ceil_div(batches_, accumulate_); }
+  Range batches_of(int64_t step) const { return {first_batch_of(step), first_batch_of(step + 1)}; }
+  bool ends_with(int64_t step) const { return (step + 1) % steps() == 0; }
+
+ private:
+  int64_t first_batch_of(int64_t step) const { return step / steps() * batches_ + step % steps() * accumulate_; }
+
+  int64_t batches_;
+  int64_t accumulate_;
+};
+
+class DrawnBatches final : public BatchSource {
+ public:
+  DrawnBatches(const SizeRules& sizes, const Examples& examples, int64_t batch, const data::Augmentation& augmentation,
+               uint64_t seed, Pacing pacing)
+      : sizes_(sizes),
+        further_(examples.further),
+        batches_(examples.pairs, batch, augmentation, seed),
+        epochs_(pacing.epoch_batches.value_or(batches_.per_epoch()), pacing.accumulate) {
+    data::Augmentation geometry_only = augmentation;
+    geometry_only.brightness = geometry_only.contrast = geometry_only.noise = 0;
+    for (size_t i = 0; i < further_.size(); ++i) {
+      const std::optional<data::Dataset>& samples = further_[i].samples;
+      if (samples && sizes.model().inputs()[i + 1].is_image() && samples->extent(0) == examples.pairs.extent(0)) {
+        further_images_.try_emplace(i, *samples, batch, geometry_only, seed);
+      }
+    }
+  }
+
+  std::optional<int64_t> steps_per_epoch() const override { return epochs_.steps(); }
+
+  std::vector<Batch> specimens() const override {
+    std::vector<Batch> batches;
+    std::set<std::pair<Shape, size_t>> seen;
+    for (int64_t number = 0; number < batches_.per_epoch(); ++number) {
+      if (seen.emplace(batches_.extent(number), batches_.indices(number).size()).second)
+        batches.push_back(load(number));
+    }
+    return batches;
+  }
+
+  StepBatches batches_of(int64_t step, bool /*is_last*/) override {
+    const Range numbers = epochs_.batches_of(step);
+    StepBatches result{.first_number = numbers.begin, .ends_epoch = epochs_.ends_with(step)};
+    for (int64_t number = numbers.begin; number < numbers.end; ++number) result.batches.push_back(load(number));
+    return result;
+  }
+
+ private:
+  Batch load(int64_t number) const {
+    std::vector<InputSamples> further = further_samples(further_, batches_.indices(number));
+    for (const auto& [position, batches] : further_images_) {
+      further[position].samples.clear();
+      for (const data::Sample& sample : batches.samples(number)) further[position].samples.push_back(sample.input);
+    }
+    return make_batch(sizes_, batches_.samples(number), further);
+  }
+
+  const SizeRules& sizes_;
+  std::vector<FurtherInput> further_;
+  data::TrainingBatches batches_;
+  Epochs epochs_;
+  // By position among the further inputs: those that are images, which are cropped and moved with the first.
+  std::map<size_t, data::TrainingBatches> further_images_;
+};
+
+class TakenBatches final : public BatchSource {
+ public:
+  TakenBatches(const SizeRules& sizes, const OpenData& data, Pacing pacing)
+      : sizes_(sizes), first_(whole_batch(sizes, data.examples)), stream_(data.stream), accumulate_(pacing.accumulate) {
+    if (const auto batches = pacing.epoch_batches ? pacing.epoch_batches : data.length)
+      epochs_.emplace(*batches, accumulate_);
+  }
+
+  std::optional<int64_t> steps_per_epoch() const override {
+    return epochs_ ? std::optional(epochs_->steps()) : std::nullopt;
+  }
+
+  std::vector<Batch> specimens() const override { return {first_}; }
+
+  StepBatches batches_of(int64_t step, bool is_last) override {
+    StepBatches result{.first_number = step * accumulate_};
+    if (epochs_) {
+      while (std::ssize(result.batches) < epochs_->batches_of(step).size()) result.batches.push_back(next());
+      result.ends_epoch = epochs_->ends_with(step);
+      return result;
+    }
+    // Only a look ahead tells where a pass of unknown length ends.
+    while (!result.ends_epoch && std::ssize(result.batches) < accumulate_) {
+      result.batches.push_back(next());
+      if (is_last && std::ssize(result.batches) == accumulate_) break;
+      ahead_ = stream_();
+      result.ends_epoch = !ahead_;
+    }
+    return result;
+  }
+
+ private:
+  // From one pass into the next.
+  Batch next() {
+    std::optional<Examples> examples = std::exchange(ahead_, std::nullopt);
+    while (!examples) examples = stream_();
+    return whole_batch(sizes_, *examples);
+  }
+
+  const SizeRules& sizes_;
+  Batch first_;
+  ExampleStream stream_;
+  int64_t accumulate_;
+  std::optional<Epochs> epochs_;
+  std::optional<Examples> ahead_;
+};
+
+}  // namespace
+
+std::unique_ptr<BatchSource> draw_batches(const SizeRules& sizes, const Examples& examples, int64_t batch,
+                                          const data::Augmentation& augmentation, uint64_t seed, Pacing pacing) {
+  const Port& input = sizes.model().inputs().front();
+  if (!augmentation.crop.empty() && std::ssize(augmentation.crop) != input.spatial_rank()) {
+    fail("--crop {} has {} axes, but the model's input has {}.", to_string(augmentation.crop), augmentation.crop.size(),
+         input.spatial_rank());
+  }
+  return std::make_unique<DrawnBatches>(sizes, examples, batch, augmentation, seed, pacing);
+}
+
+std::unique_ptr<BatchSource> take_batches(const SizeRules& sizes, const OpenData& data, Pacing pacing) {
+  return std::make_unique<TakenBatches>(sizes, data, pacing);
+}
+
+}  // namespace ortrain
