@@ -1,12 +1,10 @@
 // What a data set holds, as it was found before the first step.
 #pragma once
 
+#include "data/cases/task.h"
 #include "data/raster/statistics.h"
 
 namespace ortrain::data {
-
-// What a model learns: one of several classes for each pixel, any number of independent labels, or values.
-enum class Task { classes, labels, values };
 
 struct Survey {
   struct Case {
