@@ -26,9 +26,15 @@ class PartWriter final : public data::Writer {
 };
 
 // One channel with the values that the training masks had or, where those were colours, with the classes' numbers.
+// Independent labels get a channel of 0 and 1 each.
 data::Raster masks_of(const data::Raster& output, const data::OutputOptions& look) {
   const int64_t channels = output.channels();
   const data::Classifier classify(channels, look);
+  if (look.independent && channels > 1) {
+    return data::changed(output, [=](float* values, int64_t pixels) {
+      for (float& value : std::span(values, pixels * channels)) value = classify.is_set(value) ? 1 : 0;
+    });
+  }
   std::vector<float> values;
   for (int index = 0; index < classify.classes(); ++index) {
     const data::Label label = look.class_map.value_or(data::ClassMap::plain(channels)).label_for(index);
@@ -55,11 +61,9 @@ api::Array to_array(const Tensor& tensor) { return {tensor.shape(), {tensor.floa
 data::ImageSet open_data(const api::Data& data, const data::Layout& layout, const std::string& name) {
   if (const auto* path = std::get_if<std::filesystem::path>(&data)) return data::open_images(*path, layout);
   if (const auto* array = std::get_if<api::Array>(&data)) return data::images_of(to_tensor(*array, name), layout, name);
-  data::ImageSet items;
-  for (const std::filesystem::path& path : std::get<std::vector<std::filesystem::path>>(data))
-    std::ranges::move(data::open_images(path, layout), std::back_inserter(items));
-  if (items.empty()) fail("the list of {} is empty.", name);
-  return items;
+  const data::Files& paths = std::get<data::Files>(data);
+  if (paths.empty()) fail("the list of {} is empty.", name);
+  return data::open_all_images(paths, layout);
 }
 
 void ArrayDestination::expect(const data::ImageSet& items, const data::OutputOptions& look) {

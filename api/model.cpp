@@ -50,14 +50,21 @@ void name_data(Settings& settings, const api::Source& source, const std::string&
   settings[prefix + "masks"] = pairs != nullptr ? name(pairs->targets) : Words{};
 }
 
+data::Layout image_layout(const Recipe& recipe, const Engine& engine) {
+  return layout_for(engine.model(), with_card(recipe, engine.card).data.images);
+}
+
 // Nothing for two paths, which are paired by name as on the command line.
-std::optional<HandedData> handed(const api::Source& source, const Model& model) {
+std::optional<HandedData> handed(const api::Source& source, const Recipe& recipe, const Engine& engine) {
   const auto* whole = std::get_if<api::Pairs>(&source);
   const auto is_path = [](const api::Data& data) { return std::holds_alternative<fs::path>(data); };
   if (whole != nullptr && is_path(whole->images) && is_path(whole->targets)) return std::nullopt;
-  const auto open = [&model](const api::Pairs& pairs) {
-    return ItemPairs{open_data(pairs.images, layout_of(model.inputs().front()), "images"),
-                     open_data(pairs.targets, layout_of(model.outputs().front()), "targets")};
+  const data::Layout images = image_layout(recipe, engine);
+  data::Layout targets = layout_of(engine.model().outputs().front());
+  targets.axes = images.axes;
+  const auto open = [images, targets](const api::Pairs& pairs) {
+    data::ImageSet inputs = open_data(pairs.images, images, "images");
+    return ItemPairs{std::move(inputs), open_data(pairs.targets, targets, "targets")};
   };
   if (whole != nullptr) return open(*whole);
   const auto* counted = std::get_if<api::CountedBatches>(&source);
@@ -179,9 +186,8 @@ std::vector<api::Metrics> api::Model::fit(Source training, std::optional<Source>
   state_->during(callbacks, [&] {
     const Recipe recipe = resolve(kTrain, settings);
     state_->follow(recipe);
-    const ortrain::Model& model = state_->engine().model();
-    Handover handover{handed(std::exchange(training, {}), model)};
-    if (validation) handover.validation = handed(*std::exchange(validation, {}), model);
+    Handover handover{handed(std::exchange(training, {}), recipe, state_->engine())};
+    if (validation) handover.validation = handed(*std::exchange(validation, {}), recipe, state_->engine());
     const Answer answer = state_->run(recipe, std::move(handover));
     history = recipe.dry_run ? std::vector{metrics_of(answer)} : state_->listener.call.history;
   });
@@ -193,7 +199,8 @@ api::Metrics api::Model::evaluate(Source data, const Options& options, const Cal
   name_data(settings, data, "");
   Answer answer;
   state_->during(callbacks, [&] {
-    answer = state_->run(resolve(kEval, settings), {handed(std::exchange(data, {}), state_->engine().model())});
+    const Recipe recipe = resolve(kEval, settings);
+    answer = state_->run(recipe, {handed(std::exchange(data, {}), recipe, state_->engine())});
   });
   return metrics_of(answer);
 }
@@ -206,8 +213,9 @@ api::Array api::Model::predict(Data images, const Options& options, const Callba
   state_->during(callbacks, [&] {
     const ortrain::Model& model = state_->engine().model();
     ArrayDestination destination(model.outputs().front());
-    state_->run(recipe, {.items = open_data(std::exchange(images, {}), layout_of(model.inputs().front()), "images"),
-                         .destination = &destination});
+    state_->run(recipe,
+                {.items = open_data(std::exchange(images, {}), image_layout(recipe, state_->engine()), "images"),
+                 .destination = &destination});
     if (state_->engine().leads()) result = destination.result();
   });
   return result;

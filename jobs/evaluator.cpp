@@ -31,7 +31,7 @@ Evaluator::Evaluator(Engine& engine, OpenData data, const Recipe& recipe, Demand
 std::vector<Batch> Evaluator::batches_of(const Examples& examples, const std::vector<int64_t>& indices) const {
   std::vector<data::Sample> samples;
   for (const int64_t index : indices) samples.push_back(examples.pairs.sample(index));
-  return make_tiled_batches(engine_.geometry(), samples, further_samples(examples.further, indices));
+  return make_tiled_batches(engine_.geometry(), samples, examples.shared);
 }
 
 void Evaluator::for_each_batch(const std::function<void(const Batch&, const std::string&)>& visit) const {

@@ -1,6 +1,7 @@
 #include "jobs/open_data.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "runtime/error.h"
@@ -8,7 +9,28 @@
 namespace ortrain {
 namespace {
 
-data::DatasetOptions dataset_options(const Engine& engine, const Recipe& recipe) {
+// A budget for the host's memory says that there is little to spare.
+int64_t usual_cache_bytes(Engine& engine) {
+  constexpr int64_t kWithinABudget = 96 * kMiB;
+  const std::vector<DeviceInfo>& devices = engine.backend().devices();
+  const DeviceInfo& own = *std::ranges::find(devices, engine.backend().rank(), &DeviceInfo::rank);
+  const PlanOptions& plan = engine.execution().plan;
+  std::set<int> ranks_here;
+  for (const DeviceInfo& device : devices) {
+    if (device.machine == own.machine) ranks_here.insert(device.rank);
+  }
+  const int64_t share = data::default_cache_bytes() / std::ssize(ranks_here);
+  return plan.host_memory || (own.shares_host_memory && !plan.memory.empty()) ? std::min(share, kWithinABudget) : share;
+}
+
+data::Activation activation_of(const Model& model) {
+  const Head head = head_of(model);
+  return head == Head::none      ? data::Activation::none
+         : head == Head::sigmoid ? data::Activation::sigmoid
+                                 : data::Activation::softmax;
+}
+
+data::DatasetOptions dataset_options(Engine& engine, const Recipe& recipe) {
   const DataOptions& options = recipe.data;
   const Loss& loss = recipe.objective.loss;
   // With --classes even mse and l1 learn from masks, and the model remembers that.
@@ -19,15 +41,20 @@ data::DatasetOptions dataset_options(const Engine& engine, const Recipe& recipe)
     fail("--ignore-label is for masks, and the loss {} takes its targets as numbers. Leave it out, or give --classes.",
          to_string(loss.terms));
   }
-  data::DatasetOptions settings{.input = layout_of(engine.model().inputs().front()),
-                                .target = layout_of(engine.model().outputs().front()),
-                                .preparation = preparation_for(engine.model(), options.images),
-                                .masks = masks,
-                                .classes = options.classes,
-                                .ignore_label = options.ignore_label,
-                                .skip_unpaired = options.skip_unpaired};
+  data::DatasetOptions settings;
+  settings.input = layout_for(engine.model(), options.images);
+  settings.target = layout_of(engine.model().outputs().front());
+  settings.preparation = preparation_for(engine.model(), options.images);
+  settings.masks = masks;
+  settings.classes = options.classes;
+  settings.ignore_label = options.ignore_label;
   if (options.classes.empty()) settings.class_map = engine.card.classes;
-  if (options.cache_bytes) settings.cache_bytes = *options.cache_bytes;
+  settings.skip_unpaired = options.skip_unpaired;
+  settings.cache_bytes = options.cache_bytes ? *options.cache_bytes : usual_cache_bytes(engine);
+  settings.head = activation_of(engine.model());
+  settings.task = engine.card.task;
+  settings.accept_guessed_pairs = options.guess_pairs;
+  settings.ignore_geometry = options.ignore_geometry;
   return settings;
 }
 
@@ -48,26 +75,29 @@ bool counts_anywhere(const data::Raster& counted) {
 DataOpener::DataOpener(Engine& engine, const Recipe& recipe)
     : engine_(engine), images_(recipe.data.images), options_(dataset_options(engine, recipe)) {}
 
-Examples DataOpener::with_further(data::Dataset pairs, const NamedPaths& further, bool has_names) const {
-  std::vector<std::string> names(pairs.size());
-  for (int64_t i = 0; has_names && i < pairs.size(); ++i) names[i] = pairs.name(i);
-  return {std::move(pairs), open_further_inputs(engine_.model(), further, names, images_)};
+void DataOpener::follow(const data::Dataset& first) {
+  options_.class_map = first.class_map();
+  options_.task = first.task();
+  options_.cache = first.options().cache;
 }
 
 OpenData DataOpener::open(const std::optional<HandedData>& handed, const std::filesystem::path& images,
                           const std::filesystem::path& targets, const NamedPaths& further) {
-  if (handed && std::holds_alternative<Iterable>(*handed)) return open_iterable(std::get<Iterable>(*handed), further);
+  const FurtherInputs inputs = find_further_inputs(engine_.model(), further, images_);
+  options_.further = inputs.files;
+  if (handed && std::holds_alternative<Iterable>(*handed))
+    return open_iterable(std::get<Iterable>(*handed), inputs.shared);
   const ItemPairs* items = handed ? &std::get<ItemPairs>(*handed) : nullptr;
   data::Dataset pairs =
       handed ? data::Dataset(items->images, items->targets, options_) : data::Dataset(images, targets, options_);
   for (const std::string& warning : pairs.warnings()) engine_.observer().warn(warning);
-  options_.class_map = pairs.class_map();
-  return {with_further(std::move(pairs), further, !handed)};
+  follow(pairs);
+  return {Examples{std::move(pairs), inputs.shared}};
 }
 
 // What holds of a single batch, such as a class that is absent, is not worth a warning.
-OpenData DataOpener::open_iterable(const Iterable& iterable, const NamedPaths& further) {
-  const auto next_of = [iterable, further](const DataOpener& opener, bool begins_pass) -> std::optional<Examples> {
+OpenData DataOpener::open_iterable(const Iterable& iterable, const SharedInputs& shared) {
+  const auto next_of = [iterable, shared](const DataOpener& opener, bool begins_pass) -> std::optional<Examples> {
     std::optional<ItemPairs> items = iterable.next();
     if (!items && !begins_pass) return std::nullopt;
     if (!items) {
@@ -75,11 +105,10 @@ OpenData DataOpener::open_iterable(const Iterable& iterable, const NamedPaths& f
           "a pass over the batches gave none. A generator lasts for one pass: for more, give something that can be "
           "iterated again.");
     }
-    return opener.with_further(data::Dataset(std::move(items->images), std::move(items->targets), opener.options_),
-                               further, false);
+    return Examples{data::Dataset(std::move(items->images), std::move(items->targets), opener.options_), shared};
   };
   const Examples first = *next_of(*this, true);
-  options_.class_map = first.pairs.class_map();
+  follow(first.pairs);
   struct Place {
     std::optional<Examples> held;
     bool begins_pass = false;
@@ -90,6 +119,14 @@ OpenData DataOpener::open_iterable(const Iterable& iterable, const NamedPaths& f
     return next;
   };
   return {first, stream, iterable.length};
+}
+
+std::pair<Examples, Examples> held_out_of(const Examples& all, const Recipe& recipe) {
+  const ValidationOptions& validation = recipe.validation;
+  const auto [training, held_out] =
+      validation.folds ? all.pairs.fold(*validation.folds, validation.fold, recipe.load.seed)
+                       : all.pairs.split(*validation.split, recipe.load.seed, !validation.splits_pages);
+  return {{training, all.shared}, {held_out, all.shared}};
 }
 
 void tell_classes(Engine& engine, const data::Dataset& data) {

@@ -31,13 +31,16 @@ class DataOpener {
                 const std::filesystem::path& targets, const NamedPaths& further);
 
  private:
-  Examples with_further(data::Dataset pairs, const NamedPaths& further, bool has_names) const;
-  OpenData open_iterable(const Iterable& iterable, const NamedPaths& further);
+  void follow(const data::Dataset& first);
+  OpenData open_iterable(const Iterable& iterable, const SharedInputs& shared);
 
   Engine& engine_;
   ImageOptions images_;
   data::DatasetOptions options_;
 };
+
+// The training part and the validation part, by --val-split or --folds.
+std::pair<Examples, Examples> held_out_of(const Examples& all, const Recipe& recipe);
 
 // Tells the observer which mask value means which class.
 void tell_classes(Engine& engine, const data::Dataset& data);

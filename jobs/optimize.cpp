@@ -77,26 +77,13 @@ class InputProblem {
   void write(const Tensor& point, Destination& files) const {
     for (int64_t i = 0; i < std::ssize(items_); ++i) {
       const data::Image source = items_[i].open();
-      data::Raster result = data::slice(view_of(point), i);
-      if (!source.is_tensor) result = unstandardised(result);
+      const data::Raster result = data::restored(data::slice(view_of(point), i), source, preparation_);
       data::write_all(result, *files.open(i, result.shape(), source));
     }
     for (const std::string& warning : files.finish()) engine_.observer().warn(warning);
   }
 
  private:
-  data::Raster unstandardised(const data::Raster& image) const {
-    const int64_t channels = image.channels();
-    return data::mapped(image, channels, [this, channels](const float* from, float* to, int64_t pixels) {
-      const auto pick = [](const std::vector<float>& values, int64_t channel, float otherwise) {
-        return values.empty() ? otherwise : values[channel % values.size()];
-      };
-      for (int64_t i = 0; i < pixels * channels; ++i) {
-        to[i] = from[i] * pick(preparation_.std, i % channels, 1) + pick(preparation_.mean, i % channels, 0);
-      }
-    });
-  }
-
   void keep_unpadded(const std::vector<data::Raster>& images) {
     for (const data::Raster& image : images) {
       if (image.shape() != images.front().shape()) fail("the inputs differ in size. Optimize them one at a time.");
@@ -113,21 +100,17 @@ class InputProblem {
     std::vector<data::Raster> images;
     for (const int64_t i : all) images.push_back(samples.emplace_back(examples.pairs.sample(i)).input);
     keep_unpadded(images);
-    batch_ = make_batch(engine_.geometry(), samples, further_samples(examples.further, all));
+    batch_ = make_batch(engine_.geometry(), samples, examples.shared);
   }
 
   void load_without_targets(const Recipe& recipe, const std::vector<int64_t>& all) {
-    std::vector<std::string> names;
+    const PlainInputs inputs(engine_.model(), items_, recipe.further, recipe.data.images);
+    std::vector<data::Sample> samples;
     std::vector<data::Raster> images;
-    for (const data::Item& item : items_) {
-      names.push_back(item.stem());
-      images.push_back(data::prepare(item.open(), preparation_));
-    }
+    for (const int64_t i : all) images.push_back(samples.emplace_back(inputs.sample(i, items_[i].open())).input);
     keep_unpadded(images);
-    const auto further = open_further_inputs(engine_.model(), recipe.further, names, recipe.data.images);
     const Frame frame = frame_to_train_in(engine_.geometry(), images.front().extent());
-    batch_ = {
-        stack_inputs(engine_.model(), images, further_samples(further, all), std::vector(all.size(), frame.input))};
+    batch_ = {stack_inputs(engine_.model(), samples, inputs.shared(), std::vector(all.size(), frame.input))};
   }
 
   Engine& engine_;
@@ -183,7 +166,9 @@ void validate(const Recipe& recipe, const Engine& engine) {
 class Descent final : public Job {
  public:
   Descent(Recipe recipe, Engine& engine)
-      : recipe_(std::move(recipe)), engine_(engine), items_(open_items(engine.model(), {recipe_.images})) {
+      : recipe_(std::move(recipe)),
+        engine_(engine),
+        items_(data::open_images(recipe_.images, layout_for(engine.model(), recipe_.data.images))) {
     open_files();  // A wrong --out is an error now, not after the last step.
     demands_.add(problem_.emplace(engine, items_, recipe_).plan());
     demands_.require_fit();
@@ -239,7 +224,7 @@ class Descent final : public Job {
 
   std::unique_ptr<Destination> open_files() const {
     return make_result_files(items_, engine_.model().inputs().front(), recipe_,
-                             {.rendering = data::Rendering::values, .logits = false});
+                             {.rendering = data::Rendering::values, .logits = false, .may_clamp = true});
   }
 
   void write(const Tensor& point) {

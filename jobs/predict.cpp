@@ -7,12 +7,22 @@
 namespace ortrain {
 namespace {
 
+// How many of the input's pixels one of the output covers.
+std::vector<double> pixel_factors(const SizeRules& sizes) {
+  std::vector<double> factors;
+  if (!sizes.maps_images()) return factors;
+  for (const AxisRelation& axis : sizes.relations()) factors.push_back(static_cast<double>(axis.down) / axis.up);
+  return factors;
+}
+
 class Predicting final : public Job {
  public:
   Predicting(Recipe recipe, Engine& engine, Handover handover)
       : recipe_(std::move(recipe)),
         engine_(engine),
-        items_(handover.items.empty() ? open_items(engine.model(), recipe_.inputs) : std::move(handover.items)) {
+        items_(handover.items.empty()
+                   ? data::open_all_images(recipe_.inputs, layout_for(engine.model(), recipe_.data.images))
+                   : std::move(handover.items)) {
     const Port& output = engine.model().outputs().front();
     const bool to_tensor = handover.destination != nullptr || is_npy_name(recipe_.out) || !output.is_image();
     const data::OutputOptions look = look_of(recipe_, engine, to_tensor);
@@ -21,7 +31,7 @@ class Predicting final : public Job {
     } else if (to_tensor && look.rendering == data::Rendering::mask) {
       fail("a .npy file holds values or probabilities. For masks, use --out with a folder or an image.");
     } else {
-      files_ = make_result_files(items_, output, recipe_, look);
+      files_ = make_result_files(items_, output, recipe_, look, pixel_factors(engine.geometry()));
     }
     // From tensors to a tensor, the output is the model's own.
     const PredictionKind kind{.probabilities = look.rendering == data::Rendering::probabilities,

@@ -1,5 +1,6 @@
 #include "jobs/predictor.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "data/sampling/batches.h"
@@ -51,19 +52,18 @@ Predictor::Predictor(Engine& engine, const data::ImageSet& items, const Recipe& 
       recipe_(recipe),
       kind_(kind),
       destination_(destination),
-      preparation_(preparation_for(engine.model(), recipe.data.images)),
+      inputs_(engine.model(), items, recipe.further, recipe.data.images),
       steps_(engine, [&engine, kind](const InferenceShape& shape) {
         const Loss learnt = recipe_of(kTrain, engine.card.settings).objective.loss;
         return inference_graph(engine.model(), shape, kind.probabilities ? std::optional(learnt) : std::nullopt);
       }) {
   if (!(recipe.results.overlap >= 0 && recipe.results.overlap <= 0.9)) fail("--overlap must be from 0 to 0.9.");
-  std::vector<std::string> names;
+  // Results of one size from inputs of one size.
   std::vector<Shape> shapes;
-  for (const data::Item& item : items) {
-    names.push_back(item.stem());
-    shapes.push_back(engine.model().inputs().front().is_image() ? item.extent() : item.shape);
+  for (int64_t index = 0; index < std::ssize(items); ++index) {
+    shapes.push_back(inputs_.sample(index, items[index].open()).input.shape());
+    std::ranges::copy(items[index].extent(), std::back_inserter(shapes.back()));
   }
-  further_ = open_further_inputs(engine.model(), recipe.further, names, recipe.data.images);
   groups_ = data::batches_of_one_size(shapes, batch_size(recipe.batch, destination.most_at_once()));
   std::vector<InferenceShape> runs;
   std::set<std::pair<Shape, size_t>> seen;
@@ -94,10 +94,10 @@ void Predictor::run() {
 }
 
 Predictor::Group Predictor::load(const std::vector<int64_t>& indices) const {
-  Group group{.indices = indices, .further = further_samples(further_, indices)};
+  Group group{.indices = indices};
   for (const int64_t index : indices) {
     group.sources.push_back(items_[index].open());
-    group.inputs.push_back(data::prepare(group.sources.back(), preparation_));
+    group.samples.push_back(inputs_.sample(index, group.sources.back()));
   }
   return group;
 }
@@ -106,9 +106,9 @@ Predictor::Group Predictor::load(const std::vector<int64_t>& indices) const {
 std::optional<Frame> Predictor::frame_for(const Group& group) const {
   if (!engine_.model().inputs().front().is_image()) return Frame{};
   const SizeRules& sizes = engine_.geometry();
-  const Shape extent = group.inputs.front().extent();
+  const Shape extent = group.extent();
   std::optional<Frame> frame = kind_.covers_images ? sizes.covering_frame(extent) : sizes.plain_frame(extent);
-  if (!frame && (!sizes.maps_images() || !preparation_.resize.empty())) {
+  if (!frame && (!sizes.maps_images() || extent != items_[group.indices.front()].extent())) {
     fail("'{}' is {}, but {}. Use --resize {}.", group.sources.front().name, to_string(extent), sizes.why_baked_in(),
          to_string(shape_of(sizes.window().input)));
   }
@@ -116,7 +116,8 @@ std::optional<Frame> Predictor::frame_for(const Group& group) const {
 }
 
 Batch Predictor::batch_of(const Group& group, const Frame& frame) const {
-  return {stack_inputs(engine_.model(), group.inputs, group.further, std::vector(group.inputs.size(), frame.input))};
+  return {
+      stack_inputs(engine_.model(), group.samples, inputs_.shared(), std::vector(group.samples.size(), frame.input))};
 }
 
 InferenceShape Predictor::shape_of_run(const Group& group) const {
@@ -124,9 +125,9 @@ InferenceShape Predictor::shape_of_run(const Group& group) const {
   const std::optional<Frame> frame = frame_for(group);
   if (!frame) return {engine_.model().input_shapes(recipe_.batch, shape_of(sizes.window().input))};
   InferenceShape shape{.inputs = batch_of(group, *frame).shape().inputs};
-  // Undoes --resize.
+  // Undoes --resize and --spacing.
   const Shape extent = items_[group.indices.front()].extent();
-  if (!sizes.maps_images() || extent == group.inputs.front().extent()) return shape;
+  if (!sizes.maps_images() || extent == group.extent()) return shape;
   const std::vector<AxisRelation> axes = sizes.relations();
   for (size_t axis = 0; axis < extent.size(); ++axis) shape.stretch_to.push_back(axes[axis].scaled(extent[axis]));
   shape.kept = frame->kept;
@@ -171,8 +172,7 @@ Predictor::InFlight Predictor::start_common(const Step& step, const Batch& batch
 
 void Predictor::slide_over(const Group& group) {
   for (size_t i = 0; i < group.indices.size(); ++i) {
-    const SlidingWindow slider(engine_, group.inputs[i], further_samples(further_, {group.indices[i]}),
-                               recipe_.results.overlap);
+    const SlidingWindow slider(engine_, group.samples[i], inputs_.shared(), recipe_.results.overlap);
     const auto writer = open_result(group, i, slider.output_shape());
     slider.run(steps_, recipe_.batch, *writer);
     finish({writer}, 1);

@@ -29,8 +29,9 @@ class Predictor {
   struct Group {
     std::vector<int64_t> indices;
     std::vector<data::Image> sources;
-    std::vector<data::Raster> inputs;
-    std::vector<InputSamples> further;
+    std::vector<data::Sample> samples;
+
+    Shape extent() const { return samples.front().input.extent(); }
   };
 
   struct InFlight {
@@ -55,9 +56,8 @@ class Predictor {
   const Recipe& recipe_;
   PredictionKind kind_;
   Destination& destination_;
-  data::Preparation preparation_;
+  PlainInputs inputs_;
   StepCache<InferenceShape> steps_;
-  std::vector<FurtherInput> further_;
   std::vector<std::vector<int64_t>> groups_;
 
   std::optional<InFlight> earlier_;

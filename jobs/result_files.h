@@ -8,13 +8,11 @@ namespace ortrain {
 
 bool is_npy_name(const std::filesystem::path& path);
 
-// The samples of folders and files, in the order given.
-data::ImageSet open_items(const Model& model, const std::vector<std::filesystem::path>& paths);
-
 // Files in the recipe's --out for tensors like `port`, one for each of `items`, which must outlive the result. Throws
 // an Error if they cannot be written, or would replace an input, one another or, in a folder, someone else's file.
+// `factors` are how many of a source's pixels one of its result covers; by default the two cover the same.
 std::unique_ptr<Destination> make_result_files(const data::ImageSet& items, const Port& port, const Recipe& recipe,
-                                               const data::OutputOptions& look);
+                                               const data::OutputOptions& look, std::vector<double> factors = {});
 
 // How the recipe has a model's output shown. `to_tensor` if it goes into an array or a .npy file.
 data::OutputOptions look_of(const Recipe& recipe, const Engine& engine, bool to_tensor);

@@ -106,12 +106,15 @@ RunKeeper::RunKeeper(const Recipe& recipe, Facts facts, Engine& engine, std::fun
 }
 
 void RunKeeper::begin(const RunStart& start, std::optional<Previewer> previewer) {
+  constexpr size_t kMostNamesRecorded = 1000;
   if (!folder_) return;
-  option_file_ = text("{} --config THIS-FILE --out FOLDER\n", kOptionFileOpening) + format_options(kTrain, settings_) +
-                 format_facts({{"ortrain", ORTRAIN_VERSION},
-                               {"devices", format_devices(start.plan)},
-                               {"hardware", start.hardware},
-                               {"precision", name_of(start.precision)}});
+  option_file_ =
+      text("{} --config THIS-FILE --out FOLDER\n", kOptionFileOpening) + format_options(kTrain, settings_) +
+      format_facts({{"ortrain", ORTRAIN_VERSION},
+                    {"devices", format_devices(start.plan)},
+                    {"hardware", start.hardware},
+                    {"precision", name_of(start.precision)},
+                    {"held-out", start.held_out.empty() ? "none" : listing(start.held_out, kMostNamesRecorded)}});
   // Those of a resumed run stay until there is a checkpoint to go with the new ones.
   if (start_.step == 0) save_options();
   report_.emplace(engine_.observer(), *folder_, start, settings_.at("loss").front(), std::move(previewer));

@@ -4,15 +4,15 @@
 
 namespace ortrain {
 
-SlidingWindow::SlidingWindow(Engine& engine, data::Raster image, std::vector<InputSamples> further, double overlap)
+SlidingWindow::SlidingWindow(Engine& engine, data::Sample sample, SharedInputs shared, double overlap)
     : engine_(engine),
-      image_(std::move(image)),
-      further_(std::move(further)),
+      sample_(std::move(sample)),
+      shared_(std::move(shared)),
       window_(engine.geometry().window()),
       relations_(engine.geometry().relations()) {
   for (size_t axis = 0; axis < relations_.size(); ++axis) {
     const AxisRelation& relation = relations_[axis];
-    axes_.push_back(lay_out(relation.scaled(image_.shape()[axis]), window_.output[axis], relation.up, overlap));
+    axes_.push_back(lay_out(relation.scaled(sample_.input.shape()[axis]), window_.output[axis], relation.up, overlap));
   }
 }
 
@@ -48,11 +48,7 @@ Tensor SlidingWindow::predict(StepCache<InferenceShape>& steps, std::span<const 
     }
     boxes.push_back(shifted(window_.input, corner));
   }
-  std::vector<InputSamples> further = further_;
-  for (InputSamples& input : further) {
-    if (!input.shared) input.samples = std::vector(corners.size(), input.samples.front());
-  }
-  const Batch batch{stack_inputs(engine_.model(), std::vector(corners.size(), image_), further, boxes)};
+  const Batch batch{stack_inputs(engine_.model(), std::vector(corners.size(), sample_), shared_, boxes)};
   const PendingRun run = engine_.start(steps.get({batch.shape().inputs}), batch.run_inputs(engine_.model()));
   return std::move(engine_.finish(run).at(kPredictionOutput));
 }

@@ -9,8 +9,7 @@ namespace ortrain {
 
 class SlidingWindow {
  public:
-  // `further` holds one sample of each input.
-  SlidingWindow(Engine& engine, data::Raster image, std::vector<InputSamples> further, double overlap);
+  SlidingWindow(Engine& engine, data::Sample sample, SharedInputs shared, double overlap);
 
   Shape output_shape() const;
   // Holds one row of windows at a time, and writes what no later window touches.
@@ -30,8 +29,8 @@ class SlidingWindow {
   void blend(const float* window, const Shape& corner, Tensor& band) const;
 
   Engine& engine_;
-  data::Raster image_;
-  std::vector<InputSamples> further_;
+  data::Sample sample_;
+  SharedInputs shared_;
   Frame window_;
   std::vector<AxisRelation> relations_;
   std::vector<Axis> axes_;

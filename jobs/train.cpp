@@ -29,7 +29,7 @@ void validate(const Recipe& recipe, const Handover& handover) {
   if (validation.every < 1) fail("--val-every must be at least 1.");
   if (validation.patience < 0 || recipe.checkpoint_every < 0)
     fail("--patience and --checkpoint-every may not be negative.");
-  const bool validates = handover.validation || validation.split || !validation.images.empty();
+  const bool validates = handover.validation || validation.holds_out() || !validation.images.empty();
   if (!validates && (validation.patience > 0 || validation.every != 1)) {
     fail("{} needs data to validate on. Give --val-images and --val-masks, or --val-split.",
          validation.patience > 0 ? "--patience" : "--val-every");
@@ -64,13 +64,17 @@ TrainingData open_training_data(const Recipe& recipe, Engine& engine, const Hand
   DataOpener opener(engine, recipe);
   TrainingData data{opener.open(handover.data, recipe.images, recipe.masks, recipe.further)};
   const ValidationOptions& validation = recipe.validation;
-  if (validation.split) {
-    auto [training, held_out] = data.training.examples.split(*validation.split, recipe.load.seed);
+  if (validation.holds_out()) {
+    auto [training, held_out] = held_out_of(data.training.examples, recipe);
     data = {{std::move(training)}, OpenData{std::move(held_out)}};
   } else if (handover.validation || !validation.images.empty()) {
     NamedPaths further = validation.further;
     further.insert(recipe.further.begin(), recipe.further.end());
     data.validation = opener.open(handover.validation, validation.images, validation.masks, further);
+  }
+  if (data.validation && !data.validation->stream) {
+    data::Dataset& pairs = data.validation->examples.pairs;
+    pairs = data::with_noise_of(data.training.examples.pairs, data::Augmentation::parse(recipe.augment), pairs);
   }
   require_something_counted(data.training, "training set");
   if (data.validation) require_something_counted(*data.validation, "validation set");
@@ -169,9 +173,12 @@ class Training final : public Job {
     } else {
       data::Augmentation augmentation = data::Augmentation::parse(recipe_.augment);
       augmentation.crop = recipe_.crop;
-      start_.batch = batch_size(recipe_.batch, pairs().size());
-      source_ = draw_batches(engine_.geometry(), data_.training.examples, start_.batch, augmentation, recipe_.load.seed,
-                             pacing);
+      // An epoch of a given length takes several crops of one image if need be.
+      start_.batch =
+          batch_size(recipe_.batch, recipe_.epoch_batches && !recipe_.crop.empty() ? INT64_MAX : pairs().size());
+      if (recipe_.validation.holds_out()) start_.held_out = data_.validation->examples.pairs.contents();
+      source_ = draw_batches(engine_.geometry(), data_.training.examples, start_.batch, augmentation, recipe_.sampling,
+                             recipe_.load.seed, pacing);
     }
     const int64_t per_epoch = start_.steps_per_epoch = source_->steps_per_epoch().value_or(0);
     const int64_t epochs = recipe_.epochs.value_or(kDefaultEpochs);
@@ -184,7 +191,7 @@ class Training final : public Job {
   }
 
   ModelCard card() const {
-    ModelCard card{.task = pairs().options().masks ? data::Task::classes : data::Task::values,
+    ModelCard card{.task = pairs().task(),
                    .classes = pairs().class_map(),
                    .settings = having(Option::kKept, kTrain, settings_of(recipe_))};
     std::erase_if(card.settings, [](const auto& entry) { return entry.second == Words{"none"}; });

@@ -4,6 +4,7 @@
 
 #include "data/sampling/augment.h"
 #include "recipe/recipe.h"
+#include "runtime/error.h"
 #include "runtime/units.h"
 
 namespace ortrain {
@@ -73,7 +74,26 @@ void add_files(Options& table, Recipe& recipe) {
 void add_preparation(Options& table, Recipe& recipe) {
   ImageOptions& images = recipe.data.images;
   table.group("Preparation (by default the model's own; none takes one away)", kReading, kKept);
+  table
+      .checked("bands", "LIST", "Which of the files' channels to read, counting from 1, such as 4,3,2", images.bands,
+               data::parse_bands)
+      .with(kFixed);
+  table
+      .checked("axes", "ORDER",
+               "In which the model takes a file's axes: zyx, xyz as MONAI does, or tyx for time as depth", images.axes,
+               data::parse_axis_order)
+      .with(kFixed);
+  table
+      .checked("normalize", "HOW",
+               "For each image and channel: zscore, percentile=1:99, or window=50:450 of stored values",
+               images.normalize, data::Normalisation::parse)
+      .with(kFixed);
   table.size("resize", "Resize every image first", images.resize).with(kFixed);
+  table
+      .value("spacing", "LIST", "Or: resample to this size of a pixel, in the files' unit; one, or one for each axis",
+             images.spacing)
+      .rival_of({"resize"})
+      .with(kFixed);
   table.value("mean", "LIST", "Subtracted from images scaled to 0..1", images.mean).with(kFixed);
   table.value("std", "LIST", "What they are then divided by", images.std).with(kFixed);
   table.value("replace-nan", "VALUE", "Stands in for pixels that are not finite, which are otherwise an error",
@@ -101,6 +121,12 @@ void add_targets(Options& table, Recipe& recipe) {
       .only_with("--targets", has_targets);
   table.flag("skip-unpaired", "Leave out files that have no partner", data.skip_unpaired)
       .only_with("--targets", has_targets);
+  table.flag("guess-pairs", "Pair files whose names are alike only in their numbers", data.guess_pairs)
+      .only_with("--targets", has_targets);
+  table
+      .flag("ignore-geometry", "Lay masks on images pixel by pixel, wherever their headers place them",
+            data.ignore_geometry)
+      .only_with("--targets", has_targets);
   table.bytes("cache", "The most that decoded images may take; 0 is none", data.cache_bytes).with(kLocal);
 }
 
@@ -112,6 +138,12 @@ void add_sampling(Options& table, Recipe& recipe) {
       .with(kOfFiles);
   table.value("steps-per-epoch", "N", "An epoch is this many batches; by default one pass", recipe.epoch_batches)
       .with(kFixed);
+  table
+      .value("foreground", "SHARE", "Of the crops, centred on a class other than the background",
+             recipe.sampling.foreground)
+      .with(kOfFiles);
+  table.flag("sample-unlabelled", "Also take crops in which no pixel counts", recipe.sampling.labelled_only, false)
+      .with(kOfFiles | kFixed);
 }
 
 void add_validation(Options& table, ValidationOptions& validation) {
@@ -121,6 +153,15 @@ void add_validation(Options& table, ValidationOptions& validation) {
   table.named_paths("val-input", "Their further inputs; by default those of --input", validation.further);
   table.value("val-split", "SHARE", "Or: validate on this share of the training data, such as 0.2", validation.split)
       .rival_of({"val-images", "val-masks", "val-input"})
+      .with(kFixed | kOfFiles);
+  table.flag("split-pages", "Let the pages of one file fall on both sides of that split", validation.splits_pages)
+      .only_with("--val-split", [&validation] { return validation.split.has_value(); })
+      .with(kFixed | kOfFiles);
+  table.value("folds", "K", "Or: cut the training data into so many parts, and validate on one", validation.folds)
+      .rival_of({"val-split", "val-images", "val-masks", "val-input"})
+      .with(kFixed | kOfFiles);
+  table.value("fold", "I", "Which one, from 0", validation.fold)
+      .only_with("--folds", [&validation] { return validation.folds.has_value(); })
       .with(kFixed | kOfFiles);
   table.value("val-every", "EPOCHS", "How often", validation.every);
   table
@@ -241,6 +282,15 @@ void add_results(Options& table, Recipe& recipe) {
                results.rendering, {"masks", "probabilities", "values"});
   table.value("threshold", "P", "The probability above which a channel's label holds; by default 0.5",
               results.threshold);
+  table.checked("value-range", "LOW:HIGH", "The values that are black and white in a picture", results.value_range,
+                [](Word range) { data::parse_interval(range, "--value-range"); });
+  table.checked(
+      "format", "NAME",
+      "Of the files in a folder: png, jpg, tif, ome.tif, ome.zarr, nii or nii.gz; by default the input's kind",
+      results.format, [](Word name) {
+        if (name.find('/') != std::string::npos || !data::is_image_name("a." + name))
+          fail("--format takes png, jpg, tif, ome.tif, ome.zarr, nii or nii.gz, not '{}'.", name);
+      });
   table.flag("overlay", "Also write NAME_overlay.png: the classes in colour over the image", results.overlay);
   table.value("overlap", "SHARE", "Of neighbouring windows", results.overlap);
 }

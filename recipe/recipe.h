@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/output/writer.h"
+#include "data/sampling/batches.h"
 #include "models/unet.h"
 #include "recipe/execution.h"
 #include "recipe/options.h"
@@ -17,15 +18,22 @@ struct ValidationOptions {
   std::filesystem::path masks;
   NamedPaths further;
   std::optional<double> split;
+  bool splits_pages = false;
+  std::optional<int64_t> folds;
+  int64_t fold = 0;
   int64_t every = 1;     // Epochs.
   int64_t patience = 0;  // Epochs without improvement after which training stops; 0 never does.
   std::string monitor = "loss";
+
+  bool holds_out() const { return split || folds; }
 };
 
 struct ResultOptions {
   // By default values for a .npy file or a model that has learnt values, and masks otherwise.
   std::optional<data::Rendering> rendering;
   std::optional<float> threshold;
+  std::string value_range;
+  std::string format;  // Of the files in a folder, as an extension without its dot.
   bool overlay = false;
   double overlap = 0.5;  // Of neighbouring windows.
 };
@@ -64,6 +72,7 @@ struct Recipe {
   int64_t batch = 4;
   Shape crop;
   std::string augment;
+  data::Sampling sampling;
   ValidationOptions validation;
 
   Objective objective;

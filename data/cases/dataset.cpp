@@ -72,10 +72,14 @@ int64_t magnification(const Shape& image, const Shape& target) {
   return factor;
 }
 
+bool is_image_like(const Raster& raster, const Shape& extent) {
+  return raster && raster.extent().size() == extent.size() && element_count(raster.extent()) > 1;
+}
+
 Raster prepare_further(const Image& input, int64_t channels, const Shape& extent, const Shape& prepared,
                        std::optional<float> replace_nan) {
   Shape size = input.stored.extent();
-  const bool is_image = !size.empty() && size.size() == extent.size();
+  const bool is_image = is_image_like(input.stored, extent);
   for (size_t axis = 0; is_image && axis < size.size(); ++axis)
     size[axis] = std::max<int64_t>(1, std::llround(static_cast<double>(size[axis]) * prepared[axis] / extent[axis]));
   return adapted(input, {.channels = is_image ? channels : 0, .resize = size, .replace_nan = replace_nan});
@@ -95,7 +99,7 @@ class Dataset::Cases {
       masks.add(findings.masks);
       has_gaps |= findings.has_gaps;
       if (findings.is_deep) deep_values.add(all_of(findings.image.values));
-      keep(std::move(findings), one.image.is_tensor);
+      keep(std::move(findings), steps_of(one));
     }
     has_ignored_pixels = has_gaps;
     if (options.masks) read_masks(masks);
@@ -108,7 +112,7 @@ class Dataset::Cases {
     const Case& one = all[index];
     const Image image = one.image.open();
     const Shape& prepared = extents[index];
-    Sample result{.input = adapted(image, options.preparation, levels_[index])};
+    Sample result{.input = adapted(image, steps_for(image, options.preparation), levels_[index])};
     for (size_t i = 0; i < one.further.size(); ++i) {
       const int64_t channels = i < options.further.size() ? options.further[i].layout.channels : 0;
       result.further.push_back(prepare_further(one.further[i].open(), channels, one.image.extent(), prepared,
@@ -132,6 +136,10 @@ class Dataset::Cases {
     }
     if (one.weight_map) result.weight_map = resized(weights_in(one.weight_map->open()), extent, Interpolation::linear);
     return result;
+  }
+
+  Preparation steps_of(const Case& one) const {
+    return steps_for({.is_tensor = one.image.is_tensor}, options.preparation);
   }
 
   Sample expanded(Sample sample) const {
@@ -183,8 +191,8 @@ class Dataset::Cases {
   }
 
   Findings look_at(const Case& one) const {
-    const Preparation& preparation = options.preparation;
     const Image image = one.image.open();
+    const Preparation preparation = steps_for(image, options.preparation);
     const Image target = options.masks ? as_mask(one.target.open()) : one.target.open();
     const Shape extent = image.stored.extent();
     const int64_t factor = magnification(extent, target.stored.extent());
@@ -218,11 +226,10 @@ class Dataset::Cases {
     return findings;
   }
 
-  void keep(Findings findings, bool is_tensor) {
-    const Preparation& preparation = options.preparation;
+  void keep(Findings findings, const Preparation& preparation) {
     add_by_channel(survey.values, findings.image.values);
     add_by_channel(survey.normalised, findings.normalised);
-    for (size_t c = 0; c < findings.normalised.size() && (!is_tensor || preparation.standardise_tensors); ++c) {
+    for (size_t c = 0; c < findings.normalised.size(); ++c) {
       const auto given = [c](const std::vector<float>& list, float otherwise) {
         return list.empty() ? otherwise : list[c % list.size()];
       };
@@ -290,9 +297,6 @@ class Dataset::Cases {
     }
     if (survey.targets.low == survey.targets.high && options.target.rank > 0)
       warnings.push_back(text("the targets are constant: every value is {}.", survey.targets.low));
-    const bool has_tensors = std::ranges::any_of(all, [](const Case& one) { return one.image.is_tensor; });
-    if (has_tensors && !preparation.standardise_tensors && !(preparation.mean.empty() && preparation.std.empty()))
-      warnings.emplace_back("arrays are never rescaled, so the mean and the deviation are not applied to them.");
   }
 
   std::vector<Levels> levels_;
@@ -346,8 +350,7 @@ Sample Dataset::finished(int64_t index, Sample compact) const {
 }
 
 Raster Dataset::standardise(int64_t index, const Raster& input) const {
-  const Preparation& preparation = options().preparation;
-  return at(index).image.is_tensor && !preparation.standardise_tensors ? input : standardised(input, preparation);
+  return standardised(input, cases_->steps_of(at(index)));
 }
 
 const DatasetOptions& Dataset::options() const { return cases_->options; }
@@ -420,6 +423,18 @@ std::pair<Dataset, Dataset> Dataset::fold(int64_t count, int64_t index, uint64_t
   const Groups all = groups(seed, true);
   if (std::ssize(all) < count) fail("{} files or samples cannot make {} folds. Give fewer --folds.", all.size(), count);
   return holding_out(all, {index * std::ssize(all) / count, (index + 1) * std::ssize(all) / count});
+}
+
+std::vector<std::string> Dataset::contents() const {
+  std::vector<std::string> names;
+  for (int64_t index = 0, count = 0; index < size(); index += count) {
+    const Item& first = at(index).image;
+    const auto goes_on = [&](const Item& item) { return item.file == first.file && item.page == first.page + count; };
+    for (count = 1; index + count < size() && goes_on(at(index + count).image);) ++count;
+    names.push_back(first.file.empty() ? "the array" : first.file.string());
+    if (count < first.pages) names.back() += text(" [{}:{}]", first.page, first.page + count);
+  }
+  return names;
 }
 
 Dataset Dataset::with_inputs(Change change) const {

@@ -60,6 +60,9 @@ struct Sample {
 // How many times larger than its image a target is on each axis, as in super-resolution; 0 if it is no whole multiple.
 int64_t magnification(const Shape& image, const Shape& target);
 
+// Whether a target or a further input has places, and so moves with an image of that extent.
+bool is_image_like(const Raster& raster, const Shape& extent);
+
 // A further input as the model is fed it. An image is resampled as the first input is, from `extent` to `prepared`.
 Raster prepare_further(const Image& input, int64_t channels, const Shape& extent, const Shape& prepared,
                        std::optional<float> replace_nan);
@@ -76,6 +79,8 @@ class Dataset {
   int64_t size() const { return static_cast<int64_t>(members_.size()); }
   const Case& at(int64_t index) const;
   std::string name(int64_t index) const { return at(index).name(); }
+  // Its files, with the pages of any that it has only in part: "stack.tif [24:30]".
+  std::vector<std::string> contents() const;
   // Of the sample's input, and the size of its pixels if the file says.
   Shape extent(int64_t index) const;
   std::vector<double> spacing(int64_t index) const;

@@ -60,7 +60,8 @@ void require_few(int64_t items, const std::string& name) {
 }
 
 ImageSet tensor_items(const fs::path& file, const std::string& series, Image tensor, const Layout& layout) {
-  tensor.stored = with_bands(transposed(with_all_axes(tensor, layout), layout.permutation), layout, tensor.name);
+  tensor.stored = transposed(with_all_axes(tensor, layout), layout.permutation);
+  if (!layout.has_prepared_tensors) tensor.stored = with_bands(tensor.stored, layout, tensor.name);
   if (layout.rank == 0)
     return {{.file = file, .open = [tensor] { return tensor; }, .is_tensor = true, .series = series}};
   ImageSet items;

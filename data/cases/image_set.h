@@ -22,7 +22,8 @@ struct Layout {
   std::vector<int> permutation;
   int64_t channels = 0;  // 0 if unknown.
   AxisOrder axes = AxisOrder::zyx;
-  std::vector<int64_t> bands;  // The file's channels that are read; empty for all.
+  std::vector<int64_t> bands;         // The file's channels that are read; empty for all.
+  bool has_prepared_tensors = false;  // Whose bands are chosen already.
 };
 
 struct Item {

@@ -385,9 +385,13 @@ Shape shape_in_file(const Image& source, const Shape& shape) {
   return permuted(shape, axes_in_file(source, shape.size()));
 }
 
+Raster as_in_file(const Image& source, const Raster& image) {
+  return transposed(image, axes_in_file(source, image.shape().size()));
+}
+
 std::shared_ptr<Writer> over_source(std::shared_ptr<Writer> writer, const Image& source, const Shape& shape) {
   std::vector<int> permutation = axes_in_file(source, shape.size());
-  Raster valid = valid_pixels(source);
+  Raster valid = source.stored.shape().size() == shape.size() ? valid_pixels(source) : Raster();
   if (!valid && std::ranges::is_sorted(permutation)) return writer;
   if (valid) valid = resized(valid, Shape(shape.begin(), shape.end() - 1), Interpolation::nearest);
   return std::make_shared<SourceWriter>(std::move(writer), std::move(valid), std::move(permutation));

@@ -81,6 +81,7 @@ std::unique_ptr<Writer> create_overlay(const std::filesystem::path& path, const 
 // that is no-data, and with its axes in the file's order, which makes it of shape_in_file().
 std::shared_ptr<Writer> over_source(std::shared_ptr<Writer> writer, const Image& source, const Shape& shape);
 Shape shape_in_file(const Image& source, const Shape& shape);
+Raster as_in_file(const Image& source, const Raster& image);
 
 // Writes all of `raster` and finishes.
 std::vector<std::string> write_all(const Raster& raster, Writer& writer);

@@ -191,6 +191,19 @@ std::string Normalisation::to_string() const {
   return text("{}={}:{}", kind == Kind::window ? "window" : "percentile", low, high);
 }
 
+Preparation steps_for(const Image& image, const Preparation& preparation) {
+  if (!image.is_tensor || preparation.prepared == false) return preparation;
+  if (preparation.prepared) return {.channels = preparation.channels, .replace_nan = preparation.replace_nan};
+  if (!preparation.mean.empty() || !preparation.std.empty() || preparation.normalisation != Normalisation{} ||
+      !preparation.spacing.empty()) {
+    fail(
+        "'{}' is an array, and images are prepared for this model by --normalize, --spacing, --mean or --std. Give "
+        "--prepared true if it is the network's input already, or --prepared false to have that done to it.",
+        image.name);
+  }
+  return preparation;
+}
+
 Raster measured(const Image& image, const Preparation& preparation) {
   const Raster values =
       may_lack_values(image) ? with_gaps(image, preparation.replace_nan.has_value()) : values_of(image);
@@ -263,8 +276,23 @@ Raster standardised(const Raster& image, const Preparation& preparation) {
 }
 
 Raster prepare(const Image& image, const Preparation& preparation) {
-  const Raster result = adapted(image, preparation);
-  return image.is_tensor && !preparation.standardise_tensors ? result : standardised(result, preparation);
+  const Preparation steps = steps_for(image, preparation);
+  return standardised(adapted(image, steps), steps);
+}
+
+Raster restored(const Raster& input, const Image& source, const Preparation& preparation) {
+  const Preparation steps = steps_for(source, preparation);
+  const int64_t channels = input.channels();
+  const Levels levels = find_levels(source, steps);
+  Levels inverse{by_channel(steps.mean, channels, 0, "--mean"), by_channel(steps.std, channels, 1, "--std")};
+  for (size_t c = 0; c < levels.scales.size(); ++c) {
+    inverse.offsets[c] = inverse.offsets[c] * levels.scales[c] + levels.offsets[c];
+    inverse.scales[c] *= levels.scales[c];
+  }
+  return changed(input, [=](float* values, int64_t pixels) {
+    for (int64_t i = 0; i < pixels * channels; ++i)
+      values[i] = values[i] * inverse.scales[i % channels] + inverse.offsets[i % channels];
+  });
 }
 
 }  // namespace ortrain::data

@@ -54,8 +54,9 @@ struct Preparation {
   Shape resize;                      // An extent, or empty.
   std::optional<float> replace_nan;  // Without it, a value that is not finite and not declared as no-data is an error.
   Normalisation normalisation;
-  std::vector<double> spacing;       // The size of a pixel to resample to, or empty.
-  bool standardise_tensors = false;  // Tensors too get the mean and the deviation.
+  std::vector<double> spacing;  // The size of a pixel to resample to, or empty.
+  // Whether tensors are the model's input already. It must be said if a step would change their values.
+  std::optional<bool> prepared;
 };
 
 // What a normalisation found in one image. A channel becomes (value - offset) / scale. Empty if there is none.
@@ -63,6 +64,9 @@ struct Levels {
   std::vector<float> offsets;
   std::vector<float> scales;
 };
+
+// What of the preparation applies to this image. Throws an Error for a tensor of which that is not known.
+Preparation steps_for(const Image& image, const Preparation& preparation);
 
 // The steps of prepare(), in order. Augmentation goes before the last.
 // The values in the model's channels, with NaN where there is none.
@@ -76,6 +80,9 @@ Raster adapted(const Image& image, const Preparation& preparation, const std::op
 Raster standardised(const Raster& image, const Preparation& preparation);
 // What the model is fed.
 Raster prepare(const Image& image, const Preparation& preparation);
+
+// Takes values that the model is fed back to the scale of `source`: the inverse of all steps but the resampling.
+Raster restored(const Raster& input, const Image& source, const Preparation& preparation);
 
 // Both of "LOW:HIGH", or an Error that names `option`.
 std::pair<float, float> parse_interval(std::string_view words, std::string_view option);

@@ -182,10 +182,6 @@ class Motion {
   double elastic_ = 0;
 };
 
-bool is_image_like(const Raster& raster, const Shape& extent) {
-  return raster && raster.extent().size() == extent.size() && element_count(raster.extent()) > 1;
-}
-
 }  // namespace
 
 std::string_view Augmentation::help() {

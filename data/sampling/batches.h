@@ -21,6 +21,8 @@ class TrainingBatches {
   TrainingBatches(Dataset dataset, int64_t batch, Augmentation augmentation, uint64_t seed, Sampling sampling = {});
 
   int64_t per_epoch() const { return sampling_.per_epoch > 0 ? sampling_.per_epoch : per_pass(); }
+  // Every size of batch comes among so many first steps.
+  int64_t steps_with_every_size() const { return fills_batches() ? 1 : per_pass(); }
   // Steps count from 0 through all epochs. These read nothing, and may be called from any thread.
   std::vector<int64_t> indices(int64_t step) const;
   std::vector<Sample> samples(int64_t step) const;

@@ -179,8 +179,11 @@ TEST_F(Formats, ArraysComeAndGoInTheModelsLayout) {
   const Tensor ours = random_tensor({2, 4, 5, 3}, 1);
   write_all(Raster(ours), *create_npy(folder_ / "a.npy", ours.shape(), layout.permutation));
   EXPECT_EQ(open_npy(folder_ / "a.npy").read(), ours.transposed({0, 3, 1, 2}));
-  EXPECT_EQ(prepare(open_images(folder_ / "a.npy", layout).at(1).open(), {.mean = {5}}).read(),
+  EXPECT_EQ(prepare(open_images(folder_ / "a.npy", layout).at(1).open(), {.mean = {5}, .prepared = true}).read(),
             slice(Raster(ours), 1).read());
+  const Image ones = images_of(Tensor::filled({3, 1, 1}, 1), layout).at(0).open();
+  EXPECT_EQ(floats_of(prepare(ones, {.mean = {5}, .prepared = false})), Floats(3, -4));
+  expect_error([&] { prepare(ones, {.mean = {5}}); }, {"--prepared true"});
   EXPECT_EQ(images_of(Tensor({3, 4, 5}), layout).at(0).shape, (Shape{4, 5, 3}));
   EXPECT_EQ(images_of(Tensor({7, 4, 5}), layout).at(6).shape, (Shape{4, 5, 1}));
   EXPECT_EQ(images_of(Tensor({4, 5}), layout).at(0).shape, (Shape{4, 5, 1}));

@@ -29,6 +29,7 @@ std::optional<Settings> setting_of(Command command, const std::string& name) {
                                {{"loss", {"focal"}}, {"targets", {"t"}}},
                                {{"crop", {"8x8"}}},
                                {{"folds", {"5"}}},
+                               {{"val-split", {"0.5"}}},
                                {{"run", {"true"}}}};
   for (const Settings& enabler : enablers) {
     for (const std::string& word : kWords) {

@@ -1,7 +1,5 @@
 #include "training/feed/batch.h"
 
-#include <numeric>
-
 #include "data/sampling/batches.h"
 #include "runtime/error.h"
 
@@ -41,7 +39,7 @@ void require_matching_size(const Sample& sample, const SizeRules& sizes) {
 }
 
 // `corner` is where the frame's input begins in the images.
-Batch batch_in_frame(const SizeRules& sizes, std::vector<Sample> samples, const std::vector<InputSamples>& further,
+Batch batch_in_frame(const SizeRules& sizes, std::vector<Sample> samples, const SharedInputs& shared,
                      const Frame& frame, const Shape& corner) {
   Region target_box;
   if (sizes.maps_images()) {
@@ -57,12 +55,10 @@ Batch batch_in_frame(const SizeRules& sizes, std::vector<Sample> samples, const 
     }
     target_box = shifted(whole(frame.output), offset);
   }
-  std::vector<Raster> images;
-  for (const Sample& sample : samples) images.push_back(sample.input);
   const Sample collated = data::collate(samples, data::largest_extent(samples), target_box,
                                         sizes.model().outputs().front().example.empty());
   const std::vector<Region> boxes(samples.size(), shifted(frame.input, corner));
-  return {stack_inputs(sizes.model(), images, further, boxes), collated.target, collated.weight, std::ssize(samples)};
+  return {stack_inputs(sizes.model(), samples, shared, boxes), collated.target, collated.weight, std::ssize(samples)};
 }
 
 }  // namespace
@@ -85,33 +81,42 @@ RunInputs Batch::run_inputs(const Model& model) const {
   return named;
 }
 
-std::vector<InputSamples> further_samples(const std::vector<FurtherInput>& further,
-                                          const std::vector<int64_t>& indices) {
-  std::vector<InputSamples> inputs;
-  for (const FurtherInput& input : further) {
-    inputs.push_back({.shared = input.shared});
-    if (!input.samples) continue;
-    for (const int64_t index : indices) inputs.back().samples.push_back(input.samples->sample(index).input);
+Sample inputs_within(const Sample& sample, const Region& box) {
+  Sample part{.input = data::window(sample.input, box), .further = sample.further};
+  const Shape extent = sample.input.extent();
+  for (Raster& input : part.further) {
+    if (!data::is_image_like(input, extent)) continue;
+    Region scaled = box;
+    for (size_t axis = 0; axis < box.size(); ++axis) {
+      const int64_t begin = floor_div(box[axis].begin * input.shape()[axis], extent[axis]);
+      scaled[axis] = {begin, begin + ceil_div(box[axis].size() * input.shape()[axis], extent[axis])};
+    }
+    input = data::window(input, scaled);
   }
-  return inputs;
+  return part;
 }
 
-std::vector<Raster> stack_inputs(const Model& model, const std::vector<Raster>& first,
-                                 const std::vector<InputSamples>& further, const std::vector<Region>& boxes) {
-  const auto stack = [&](std::vector<Raster> samples, const Port& port) {
-    for (size_t i = 0; i < samples.size(); ++i) {
-      const bool is_like_first = port.is_image() && samples[i].extent() == first[i].extent();
-      if (!boxes[i].empty() && is_like_first) samples[i] = data::window(samples[i], boxes[i]);
-      if (samples[i].shape() != samples.front().shape()) {
-        fail("samples of the input '{}' are both {} and {}, and cannot share a batch. Use --batch 1.", port.name,
-             to_string(samples.front().shape()), to_string(samples[i].shape()));
-      }
+std::vector<Raster> stack_inputs(const Model& model, const std::vector<Sample>& samples, const SharedInputs& shared,
+                                 const std::vector<Region>& boxes) {
+  std::vector<std::vector<Raster>> of_input(1 + samples.front().further.size());
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const Sample part = inputs_within(samples[i], boxes[i]);
+    of_input[0].push_back(part.input);
+    for (size_t k = 0; k < part.further.size(); ++k) of_input[k + 1].push_back(part.further[k]);
+  }
+  std::vector<Raster> inputs;
+  auto next = of_input.begin();
+  for (const Port& port : model.inputs()) {
+    if (!inputs.empty() && shared[inputs.size() - 1]) {
+      inputs.push_back(shared[inputs.size() - 1]);
+      continue;
     }
-    return data::stacked(std::move(samples));
-  };
-  std::vector<Raster> inputs = {stack(first, model.inputs().front())};
-  for (const InputSamples& input : further) {
-    inputs.push_back(input.shared ? input.shared : stack(input.samples, model.inputs()[inputs.size()]));
+    for (const Raster& sample : *next) {
+      if (sample.shape() == next->front().shape()) continue;
+      fail("samples of the input '{}' are both {} and {}, and cannot share a batch. Use --batch 1.", port.name,
+           to_string(next->front().shape()), to_string(sample.shape()));
+    }
+    inputs.push_back(data::stacked(std::move(*next++)));
   }
   return inputs;
 }
@@ -123,23 +128,21 @@ Frame frame_to_train_in(const SizeRules& sizes, const Shape& extent) {
        to_string(extent), sizes.why_baked_in(), to_string(shape_of(sizes.window().input)));
 }
 
-Batch make_batch(const SizeRules& sizes, const std::vector<Sample>& samples, const std::vector<InputSamples>& further) {
+Batch make_batch(const SizeRules& sizes, const std::vector<Sample>& samples, const SharedInputs& shared) {
   const Frame frame = frame_to_train_in(sizes, data::largest_extent(samples));
-  return batch_in_frame(sizes, samples, further, frame, Shape(frame.input.size()));
+  return batch_in_frame(sizes, samples, shared, frame, Shape(frame.input.size()));
 }
 
 Batch whole_batch(const SizeRules& sizes, const Examples& examples) {
-  std::vector<int64_t> indices(examples.pairs.size());
-  std::iota(indices.begin(), indices.end(), 0);
   std::vector<Sample> samples;
-  for (const int64_t index : indices) samples.push_back(examples.pairs.sample(index));
-  return make_batch(sizes, samples, further_samples(examples.further, indices));
+  for (int64_t index = 0; index < examples.pairs.size(); ++index) samples.push_back(examples.pairs.sample(index));
+  return make_batch(sizes, samples, examples.shared);
 }
 
 std::vector<Batch> make_tiled_batches(const SizeRules& sizes, const std::vector<Sample>& samples,
-                                      const std::vector<InputSamples>& further) {
+                                      const SharedInputs& shared) {
   const Shape extent = data::largest_extent(samples);
-  if (!sizes.maps_images() || sizes.plain_frame(extent)) return {make_batch(sizes, samples, further)};
+  if (!sizes.maps_images() || sizes.plain_frame(extent)) return {make_batch(sizes, samples, shared)};
   const Frame window = sizes.window();
   const std::vector<AxisRelation> axes = sizes.relations();
   std::vector<std::vector<int64_t>> positions(extent.size());
@@ -149,7 +152,7 @@ std::vector<Batch> make_tiled_batches(const SizeRules& sizes, const std::vector<
   }
   std::vector<Batch> batches;
   for (const Shape& corner : grid(positions)) {
-    batches.push_back(batch_in_frame(sizes, samples, further, window, corner));
+    batches.push_back(batch_in_frame(sizes, samples, shared, window, corner));
     // The samples are counted once.
     if (batches.size() > 1) batches.back().samples = 0;
   }

@@ -10,12 +10,6 @@ namespace ortrain {
 // The global batch: what was asked for, but no more than there are.
 int64_t batch_size(int64_t wanted, int64_t samples);
 
-// For each of the model's inputs, its samples; or for a shared one, its whole value.
-struct InputSamples {
-  std::vector<data::Raster> samples;
-  data::Raster shared;
-};
-
 struct Batch {
   std::vector<data::Raster> inputs;
   data::Raster target;
@@ -26,23 +20,20 @@ struct Batch {
   RunInputs run_inputs(const Model& model) const;
 };
 
-std::vector<InputSamples> further_samples(const std::vector<FurtherInput>& further,
-                                          const std::vector<int64_t>& indices);
-
-// The model's inputs for samples of the first and of further inputs. Images like the first are cut to their
-// sample's box, if that is not empty.
-std::vector<data::Raster> stack_inputs(const Model& model, const std::vector<data::Raster>& first,
-                                       const std::vector<InputSamples>& further, const std::vector<Region>& boxes);
+// A box of the sample's input, which may reach past its edges, and the same part of its further images.
+data::Sample inputs_within(const data::Sample& sample, const Region& box);
+// The model's inputs for a box of each sample. An empty box takes it as it is.
+std::vector<data::Raster> stack_inputs(const Model& model, const std::vector<data::Sample>& samples,
+                                       const SharedInputs& shared, const std::vector<Region>& boxes);
 
 // The plain frame, which is empty for an input that is no image. Throws an Error if the extent is above a size that is
 // baked into the model.
 Frame frame_to_train_in(const SizeRules& sizes, const Shape& extent);
 
-Batch make_batch(const SizeRules& sizes, const std::vector<data::Sample>& samples,
-                 const std::vector<InputSamples>& further);
+Batch make_batch(const SizeRules& sizes, const std::vector<data::Sample>& samples, const SharedInputs& shared);
 Batch whole_batch(const SizeRules& sizes, const Examples& examples);
 // One batch, or for a baked-in size one for each of the windows that tile the samples.
 std::vector<Batch> make_tiled_batches(const SizeRules& sizes, const std::vector<data::Sample>& samples,
-                                      const std::vector<InputSamples>& further);
+                                      const SharedInputs& shared);
 
 }  // namespace ortrain

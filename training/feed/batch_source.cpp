@@ -3,7 +3,6 @@
 #include <set>
 #include <utility>
 
-#include "data/sampling/batches.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -28,27 +27,18 @@ class Epochs {
 class DrawnBatches final : public BatchSource {
  public:
   DrawnBatches(const SizeRules& sizes, const Examples& examples, int64_t batch, const data::Augmentation& augmentation,
-               uint64_t seed, Pacing pacing)
+               data::Sampling sampling, uint64_t seed, int64_t accumulate)
       : sizes_(sizes),
-        further_(examples.further),
-        batches_(examples.pairs, batch, augmentation, seed),
-        epochs_(pacing.epoch_batches.value_or(batches_.per_epoch()), pacing.accumulate) {
-    data::Augmentation geometry_only = augmentation;
-    geometry_only.brightness = geometry_only.contrast = geometry_only.noise = 0;
-    for (size_t i = 0; i < further_.size(); ++i) {
-      const std::optional<data::Dataset>& samples = further_[i].samples;
-      if (samples && sizes.model().inputs()[i + 1].is_image() && samples->extent(0) == examples.pairs.extent(0)) {
-        further_images_.try_emplace(i, *samples, batch, geometry_only, seed);
-      }
-    }
-  }
+        shared_(examples.shared),
+        batches_(examples.pairs, batch, augmentation, seed, sampling),
+        epochs_(batches_.per_epoch(), accumulate) {}
 
   std::optional<int64_t> steps_per_epoch() const override { return epochs_.steps(); }
 
   std::vector<Batch> specimens() const override {
     std::vector<Batch> batches;
     std::set<std::pair<Shape, size_t>> seen;
-    for (int64_t number = 0; number < batches_.per_epoch(); ++number) {
+    for (int64_t number = 0; number < batches_.steps_with_every_size(); ++number) {
       if (seen.emplace(batches_.extent(number), batches_.indices(number).size()).second)
         batches.push_back(load(number));
     }
@@ -63,21 +53,12 @@ class DrawnBatches final : public BatchSource {
   }
 
  private:
-  Batch load(int64_t number) const {
-    std::vector<InputSamples> further = further_samples(further_, batches_.indices(number));
-    for (const auto& [position, batches] : further_images_) {
-      further[position].samples.clear();
-      for (const data::Sample& sample : batches.samples(number)) further[position].samples.push_back(sample.input);
-    }
-    return make_batch(sizes_, batches_.samples(number), further);
-  }
+  Batch load(int64_t number) const { return make_batch(sizes_, batches_.samples(number), shared_); }
 
   const SizeRules& sizes_;
-  std::vector<FurtherInput> further_;
+  SharedInputs shared_;
   data::TrainingBatches batches_;
   Epochs epochs_;
-  // By position among the further inputs: those that are images, which are cropped and moved with the first.
-  std::map<size_t, data::TrainingBatches> further_images_;
 };
 
 class TakenBatches final : public BatchSource {
@@ -130,13 +111,15 @@ class TakenBatches final : public BatchSource {
 }  // namespace
 
 std::unique_ptr<BatchSource> draw_batches(const SizeRules& sizes, const Examples& examples, int64_t batch,
-                                          const data::Augmentation& augmentation, uint64_t seed, Pacing pacing) {
+                                          const data::Augmentation& augmentation, data::Sampling sampling,
+                                          uint64_t seed, Pacing pacing) {
   const Port& input = sizes.model().inputs().front();
   if (!augmentation.crop.empty() && std::ssize(augmentation.crop) != input.spatial_rank()) {
     fail("--crop {} has {} axes, but the model's input has {}.", to_string(augmentation.crop), augmentation.crop.size(),
          input.spatial_rank());
   }
-  return std::make_unique<DrawnBatches>(sizes, examples, batch, augmentation, seed, pacing);
+  sampling.per_epoch = pacing.epoch_batches.value_or(0);
+  return std::make_unique<DrawnBatches>(sizes, examples, batch, augmentation, sampling, seed, pacing.accumulate);
 }
 
 std::unique_ptr<BatchSource> take_batches(const SizeRules& sizes, const OpenData& data, Pacing pacing) {

@@ -1,7 +1,7 @@
 // The batches of a training run, and how they fall into steps and epochs.
 #pragma once
 
-#include "data/sampling/augment.h"
+#include "data/sampling/batches.h"
 #include "training/feed/batch.h"
 
 namespace ortrain {
@@ -31,7 +31,8 @@ struct Pacing {
 
 // Everything follows from the seed and a step's number, so a run can go on from any step.
 std::unique_ptr<BatchSource> draw_batches(const SizeRules& sizes, const Examples& examples, int64_t batch,
-                                          const data::Augmentation& augmentation, uint64_t seed, Pacing pacing);
+                                          const data::Augmentation& augmentation, data::Sampling sampling,
+                                          uint64_t seed, Pacing pacing);
 // As the caller of the library makes them.
 std::unique_ptr<BatchSource> take_batches(const SizeRules& sizes, const OpenData& data, Pacing pacing);
 

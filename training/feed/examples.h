@@ -12,6 +12,10 @@ struct ImageOptions {
   std::vector<float> std;
   Shape resize;
   std::optional<float> replace_nan;
+  std::string normalize;  // These three as the parsers in data/ take them.
+  std::string bands;
+  std::string axes;
+  std::vector<double> spacing;
   std::optional<bool> prepared;  // Whether arrays are that input already.
 };
 
@@ -20,24 +24,25 @@ struct DataOptions {
   std::string classes;       // As data::ClassMap::parse() takes them. By default the model's, else surveyed.
   std::string ignore_label;  // A list.
   bool skip_unpaired = false;
+  bool guess_pairs = false;
+  bool ignore_geometry = false;
   std::optional<int64_t> cache_bytes;
 };
 
 // The files of the model's inputs after the first, by input name.
 using NamedPaths = std::map<std::string, std::filesystem::path>;
 
-// One of the model's inputs after the first.
-struct FurtherInput {
-  data::Raster shared;                   // If the input has no samples, such as a scalar: its value in every batch.
-  std::optional<data::Dataset> samples;  // Otherwise: one for each of the first input's, in that order.
+// For each of those inputs: if it has no samples, such as a scalar, its value in every batch; otherwise nothing.
+using SharedInputs = std::vector<data::Raster>;
+
+struct FurtherInputs {
+  SharedInputs shared;
+  std::vector<data::FurtherFiles> files;  // Of the others, in their order, which is that of Sample::further.
 };
 
 struct Examples {
   data::Dataset pairs;
-  std::vector<FurtherInput> further;
-
-  // As Dataset::split().
-  std::pair<Examples, Examples> split(double fraction, uint64_t seed) const;
+  SharedInputs shared;
 };
 
 // Gives the next batch, and nothing at the end of a pass. The call after that begins the next pass. No pass is empty.
@@ -52,13 +57,30 @@ struct OpenData {
   int64_t known_samples() const { return stream ? 0 : examples.pairs.size(); }
 };
 
+// What the model's first output ends in.
+Head head_of(const Model& model);
+
 data::Layout layout_of(const Port& port);
+// Of the model's first input.
+data::Layout layout_for(const Model& model, const ImageOptions& options);
 data::Preparation preparation_for(const Model& model, const ImageOptions& options);
 
-// A folder is matched to `names`, which are the first input's, by file name. A file holds one sample for all, or one
-// for each.
-std::vector<FurtherInput> open_further_inputs(const Model& model, const NamedPaths& paths,
-                                              const std::vector<std::string>& names, const ImageOptions& options);
+FurtherInputs find_further_inputs(const Model& model, const NamedPaths& paths, const ImageOptions& options);
+
+// Images that have no targets, with their further inputs.
+class PlainInputs {
+ public:
+  PlainInputs(const Model& model, const data::ImageSet& items, const NamedPaths& further, const ImageOptions& options);
+
+  // As the model is fed it. `source` is the item's image.
+  data::Sample sample(int64_t index, const data::Image& source) const;
+  const SharedInputs& shared() const { return further_.shared; }
+
+ private:
+  data::Preparation preparation_;
+  FurtherInputs further_;
+  std::vector<data::ImageSet> further_items_;
+};
 
 // One name for each channel of the model's output.
 std::vector<std::string> channel_names(const data::Dataset& data);

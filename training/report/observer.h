@@ -45,8 +45,9 @@ struct RunStart {
   std::vector<std::string> class_names;  // One for each of Scores::classes, if the targets are masks.
   std::string hardware;                  // The first device's model.
   Precision precision = Precision::fp32;
-  Plan plan;                         // Of the largest batch.
-  std::vector<EpochRecord> history;  // Of earlier sittings.
+  Plan plan;                          // Of the largest batch.
+  std::vector<EpochRecord> history;   // Of earlier sittings.
+  std::vector<std::string> held_out;  // What --val-split or --folds has taken from the training data.
 };
 
 // All calls come from the thread that called the library. What they throw ends that call.

@@ -113,13 +113,9 @@ std::optional<Preview> Previewer::draw(int64_t index) {
   const Region box = shown_box(extent);
   Region target_box = box;
   for (Range& range : target_box) range = {range.begin * factor, range.end * factor};
-  std::vector<InputSamples> further = further_samples(examples_.further, {index});
-  for (InputSamples& input : further) {
-    if (!input.samples.empty() && input.samples[0].extent() == extent)
-      input.samples[0] = data::window(input.samples[0], box);
-  }
-  Batch batch =
-      make_batch(sizes_, {{data::window(sample.input, box), data::window(sample.target, target_box)}}, further);
+  data::Sample part = inputs_within(sample, box);
+  part.target = data::window(sample.target, target_box);
+  Batch batch = make_batch(sizes_, {part}, examples_.shared);
   const Raster image = batch.inputs[0];
   batch.inputs[0] = examples_.pairs.standardise(index, image);
 

@@ -5,6 +5,7 @@
 
 #include <climits>
 
+#include "data/output/writer.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -32,7 +33,7 @@ OutputGuard::OutputGuard(const std::vector<fs::path>& inputs) {
 
 void OutputGuard::add(const fs::path& file) {
   struct stat status{};
-  if (stat(file.c_str(), &status) == 0 && S_ISREG(status.st_mode))
+  if (stat(file.c_str(), &status) == 0 && (S_ISREG(status.st_mode) || data::is_image_name(file)))
     files_.try_emplace({status.st_dev, status.st_ino}, file);
 }
 

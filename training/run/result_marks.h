@@ -17,8 +17,10 @@ class ResultMarks {
   void mark(const std::filesystem::path& file) const;
 
  private:
+  std::string name_of(const std::filesystem::path& file) const;
+
   std::filesystem::path list_;
-  std::map<std::string, std::string> stamps_;  // By file name.
+  std::map<std::string, std::string> stamps_;  // By the path below the folder.
 };
 
 }  // namespace ortrain

@@ -1,5 +1,7 @@
 #include "training/run/version1.h"
 
+#include <algorithm>
+
 #include "runtime/error.h"
 #include "runtime/words.h"
 
@@ -68,6 +70,31 @@ std::string with_amounts(const std::string& augment) {
   return listing(entries, SIZE_MAX);
 }
 
+// They were resized, and otherwise taken as they are.
+void keep_arrays_as_they_were(Settings& recipe) {
+  const bool are_arrays = recipe.contains("images") && recipe["images"].front().ends_with(".npy");
+  recipe["prepared"] = {are_arrays && recipe.contains("resize") ? "false" : "true"};
+  if (!are_arrays) return;
+  for (const char* name : {"mean", "std"}) recipe[name] = {"none"};
+}
+
+// Values that are now taken for void or no-data were ranked as classes, and an ignored one could stand for a class.
+void keep_classes_as_they_were(SavedRun& run) {
+  const auto fact = run.facts.find(kClassesFact);
+  if (fact == run.facts.end() || run.recipe.contains("classes") || !fact->second.starts_with('\'') ||
+      fact->second.find("closest") != std::string::npos)
+    return;
+  Words classes;
+  Words ignored;
+  for (const std::string& entry : split_at(',', fact->second.substr(1)))
+    (entry.find(" -> ") == std::string::npos ? ignored : classes).push_back(entry.substr(0, entry.find(' ')));
+  if (std::ranges::find_first_of(classes, ignored) != classes.end()) {
+    run.facts.erase(fact);
+  } else {
+    run.recipe["classes"] = {listing(classes, SIZE_MAX)};
+  }
+}
+
 }  // namespace
 
 SavedRun migrated_from_version1(Checkpoint checkpoint, Settings options) {
@@ -81,11 +108,16 @@ SavedRun migrated_from_version1(Checkpoint checkpoint, Settings options) {
   }
   run.recipe.try_emplace("batch", Words{texts[kBatchFact]});
   if (run.recipe.contains("augment")) run.recipe["augment"] = {with_amounts(run.recipe["augment"].front())};
-  run.recipe["prepared"] = {"true"};  // Arrays always were.
+  // Files were paired, laid over each other, split and cropped with no questions asked.
+  for (const char* name : {"guess-pairs", "ignore-geometry", "sample-unlabelled"}) run.recipe[name] = {"true"};
+  if (run.recipe.contains("val-split")) run.recipe["split-pages"] = {"true"};
+  keep_arrays_as_they_were(run.recipe);
   for (const char* name : {kGraphFact, kTrainingSamplesFact, kValidationSamplesFact, kBatchFact, kClassesFact})
     run.facts[name] = texts[name];
   // A long map was cut short, and cannot be compared.
   if (run.facts[kClassesFact].find(" more") != std::string::npos) run.facts.erase(kClassesFact);
+
+  keep_classes_as_they_were(run);
 
   Row(checkpoint.tensors["progress"]).read(run.progress);
   const auto count = [&](const char* name) {
