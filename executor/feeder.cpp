@@ -118,13 +118,18 @@ void Feeder::count_idle_devices(int change) {
   idle_devices_ += change;
 }
 
+void Feeder::report(const std::exception_ptr& failure) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_) failure_ = failure;
+  has_failed_ = true;
+}
+
 void Feeder::collect(Slot& slot) {
   for (std::future<void>& task : slot.tasks) {
     try {
       task.get();
     } catch (...) {
-      const std::lock_guard lock(mutex_);
-      if (!failure_) failure_ = std::current_exception();
+      report(std::current_exception());
     }
   }
   slot.tasks.clear();

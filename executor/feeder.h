@@ -26,6 +26,8 @@ class Feeder {
   // Enqueues the copies of a ReadInput. A device's must come in their order. After a failure, nothing more is read.
   void upload(int instruction);
   bool has_failed() const { return has_failed_; }
+  // Takes the failure of a loop's reading or writing as one of its own.
+  void report(const std::exception_ptr& failure);
   // All processes call this together, once they have waited for every fill. Gives the failure of any of them.
   std::exception_ptr finish();
   // Leaves the rest of the input unread.

@@ -33,6 +33,13 @@ void Issuer::follow_new_program() {
   recordings_ = Recordings(itinerary_.dispatches.size());
   lanes_.open(itinerary_);
   feeder_.reset(itinerary_.inputs);
+  tile_count_ = 0;
+  for (const Instruction& instruction : arenas_.program()->instructions) {
+    const auto* loop = instruction.as<Loop>();
+    if (loop == nullptr || !arenas_.is_own(instruction.device)) continue;
+    loop_runners_.try_emplace(instruction.device, backend_, arenas_, feeder_, instruction.device);
+    tile_count_ += cell_count(loop->tiles->counts());
+  }
   const auto event_if = [&](bool wanted, int device) {
     return wanted && arenas_.is_own(device) ? backend_.make_event(device, false) : nullptr;
   };
@@ -88,11 +95,40 @@ void Issuer::enqueue(int number, IssuedRun& run) {
   }
 }
 
-int Issuer::issued_together(int64_t dispatch) const {
-  return arenas_.program()->issued_together(itinerary_.dispatches[dispatch].instructions[0]);
+// A loop keeps its thread until it ends, so each gets one.
+void Issuer::run_loops(const std::vector<int>& dispatches, IssuedRun& run) {
+  const auto run_one = [&](int number) {
+    const int index = itinerary_.dispatches[number].instructions[0];
+    const Instruction& instruction = arenas_.program()->instructions[index];
+    mark(index, 0);
+    loop_runners_.at(instruction.device)
+        .run(*instruction.as<Loop>(), lanes_.compute(instruction.device), run.feed, [&] {
+          const std::lock_guard lock(progress_mutex_);
+          if (run.feed.progress) run.feed.progress(++tiles_done_, tile_count_);
+        });
+    mark(index, 1);
+  };
+  if (dispatches.size() == 1) return run_one(dispatches[0]);
+  std::vector<std::future<void>> threads;
+  for (int number : dispatches) threads.push_back(threads_.post([&run_one, number] { run_one(number); }));
+  for (const std::future<void>& thread : threads) thread.wait();
+  for (std::future<void>& thread : threads) thread.get();
 }
 
-// One dispatch, or those of a collective, as far as they are of the device.
+int Issuer::issued_together(int64_t first) const {
+  const std::vector<Dispatch>& dispatches = itinerary_.dispatches;
+  const Program& program = *arenas_.program();
+  const auto is_loop = [&](int64_t number) {
+    return number < std::ssize(dispatches) &&
+           program.instructions[dispatches[number].instructions[0]].as<Loop>() != nullptr;
+  };
+  if (!is_loop(first)) return program.issued_together(dispatches[first].instructions[0]);
+  int count = 1;
+  while (is_loop(first + count) && dispatches[first + count].device() > dispatches[first + count - 1].device()) ++count;
+  return count;
+}
+
+// One dispatch, those of a collective or the loops of one pass, as far as they are of the device.
 void Issuer::issue_group(int first, int device, IssuedRun& run) {
   const std::vector<Dispatch>& dispatches = itinerary_.dispatches;
   std::vector<int> own;
@@ -116,6 +152,8 @@ void Issuer::issue_group(int first, int device, IssuedRun& run) {
     for (int member : members) mark(member, 0);
     lanes_.enqueue_collective(leader, members);
     for (int member : members) mark(member, 1);
+  } else if (arenas_.program()->instructions[leader].as<Loop>() != nullptr) {
+    run_loops(own, run);
   } else {
     enqueue(first, run);
   }
@@ -161,6 +199,7 @@ void Issuer::issue_range(Range dispatches, IssuedRun& run) {
 
 std::exception_ptr Issuer::issue_whole(IssuedRun& run) {
   feeder_.begin(run.feed);
+  tiles_done_ = 0;
   if (itinerary_.commit == 0) feeder_.await_first_fills();
   issue_range({0, itinerary_.commit}, run);
   if (std::exception_ptr unread = feeder_.finish()) {

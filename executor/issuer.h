@@ -2,6 +2,7 @@
 #pragma once
 
 #include "executor/feeder.h"
+#include "executor/loop_runner.h"
 #include "executor/replays.h"
 
 namespace ortrain {
@@ -50,6 +51,7 @@ class Issuer {
   int issued_together(int64_t dispatch) const;
   void issue_group(int first, int device, IssuedRun& run);
   void enqueue(int dispatch, IssuedRun& run);
+  void run_loops(const std::vector<int>& dispatches, IssuedRun& run);
   void enqueue_outputs(const Dispatch& dispatch, IssuedRun& run);
   void mark(int instruction, int side);
 
@@ -60,6 +62,10 @@ class Issuer {
   Lanes lanes_;
   Feeder feeder_;
   Recordings recordings_;
+  std::map<int, LoopRunner> loop_runners_;  // By device.
+  std::mutex progress_mutex_;
+  int64_t tiles_done_ = 0;  // In the present run, of this process's.
+  int64_t tile_count_ = 0;
 
   // Runs take turns with two sets of events, so that a wait for the run before never meets a newer record.
   struct Turn {

@@ -37,19 +37,11 @@ void Lanes::drain() const {
 void Lanes::enqueue_copy(Stream& stream, const Copy& copy) const {
   const Buffer& source = arenas_.program()->buffers[copy.source.buffer];
   const Buffer& target = arenas_.program()->buffers[copy.target.buffer];
-  const int64_t bytes = copy.source.bytes;
-  if (source.tier == Tier::disk) {
-    stream.call([&file = arenas_.disk(source.device), offset = source.offset + copy.source.offset,
-                 data = arenas_.address(copy.target), bytes] { file.read(offset, data, bytes); });
-  } else if (target.tier == Tier::disk) {
-    stream.call([&file = arenas_.disk(target.device), offset = target.offset + copy.target.offset,
-                 data = arenas_.address(copy.source), bytes] { file.write(offset, data, bytes); });
-  } else {
-    const auto place = [&](const Buffer& buffer) {
-      return buffer.tier == Tier::device ? arenas_.local_number(buffer.device) : kHost;
-    };
-    stream.copy(arenas_.address(copy.target), place(target), arenas_.address(copy.source), place(source), bytes);
-  }
+  const auto place = [&](const Buffer& buffer) {
+    return buffer.tier == Tier::device ? arenas_.local_number(buffer.device) : kHost;
+  };
+  stream.copy(arenas_.address(copy.target), place(target), arenas_.address(copy.source), place(source),
+              copy.source.bytes);
 }
 
 void Lanes::enqueue(const Instruction& instruction, bool fresh) const {

@@ -6,7 +6,6 @@
 
 #include "executor/agreement.h"
 #include "executor/issuer.h"
-#include "executor/tile_runner.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -88,11 +87,6 @@ Session::Session(Backend& backend, NamedTensors variables, SessionOptions option
 Session::~Session() = default;
 
 int64_t Session::start(const Plan& plan, Feed feed) {
-  if (plan.tiling) {
-    require_fit(plan);
-    run_in_tiles(*plan.tiling, *this, state_->backend, feed);
-    return state_->started;
-  }
   if (std::exchange(state_->times_next_run, false)) {
     state_->timeline = {plan.program, run_timed(plan, feed)};
     return state_->started;

@@ -20,7 +20,8 @@ struct Feed {
   // Each element is delivered once, in no particular order. Among several processes the first gets every output, and
   // the others get those of up to 64 KiB, such as the loss. What it throws comes out of Session::wait().
   std::function<void(const std::string& output, const Region& region, const void* elements)> write;
-  // Called by start() as a plan that runs in tiles gets on. What it throws ends the run.
+  // Called during start() as a plan that runs in tiles gets on, by one thread at a time. What it throws, and what
+  // writing a tile throws, is as a failure to read.
   std::function<void(int64_t done, int64_t total)> progress;
 };
 
@@ -50,7 +51,7 @@ class Session {
   // One run with every instruction timed.
   std::vector<Timing> run_timed(const Plan& plan, const Feed& feed);
 
-  // Makes the next start() such a run, or in tiles its first round, and keeps the result.
+  // Makes the next start() such a run, and keeps the result.
   void time_next_run();
   const Timeline& timeline() const;
 

@@ -6,17 +6,14 @@
 #include <cerrno>
 #include <cstdlib>
 
+#include "executor/machine_limits.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 
 namespace ortrain {
 
-SpillFile::SpillFile(std::filesystem::path directory, int64_t bytes) : directory_(std::move(directory)), bytes_(bytes) {
-  if (directory_.empty()) {
-    // Not /tmp, which is often memory.
-    const char* temporary = std::getenv("TMPDIR");
-    directory_ = temporary != nullptr && *temporary != '\0' ? temporary : "/var/tmp";
-  }
+SpillFile::SpillFile(const std::filesystem::path& directory, int64_t bytes)
+    : directory_(spill_folder(directory)), bytes_(bytes) {
   std::error_code ignored;
   std::filesystem::create_directories(directory_, ignored);
   std::string name = directory_ / "ortrain-spill-XXXXXX";
@@ -50,7 +47,8 @@ void SpillFile::write(int64_t offset, const std::byte* data, int64_t bytes) cons
 
 void SpillFile::report(int cause) const {
   fail(
-      "cannot spill {} to the disk at '{}': {}. Name a folder with that much room with --spill-dir, or raise --memory.",
+      "cannot spill {} to the disk at '{}': {}. Name a folder with that much room with --spill-dir, bound it "
+      "with --disk, or raise --memory.",
       format_bytes(bytes_), directory_.string(), std::generic_category().message(cause));
 }
 

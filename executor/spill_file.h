@@ -10,7 +10,7 @@ namespace ortrain {
 class SpillFile {
  public:
   // Reserves the space at once: a disk that is too small is an Error before the first step.
-  SpillFile(std::filesystem::path directory, int64_t bytes);
+  SpillFile(const std::filesystem::path& directory, int64_t bytes);
   ~SpillFile();
   SpillFile(const SpillFile&) = delete;
   SpillFile& operator=(const SpillFile&) = delete;

@@ -2,6 +2,7 @@
 
 #include "compiler/program/analysis.h"
 #include "executor/agreement.h"
+#include "executor/machine_limits.h"
 #include "executor/speeds.h"
 #include "training/step/finite.h"
 
@@ -28,6 +29,7 @@ Engine::Engine(const Recipe& recipe, Observer& observer)
     fail("{}: {}", recipe.model.string(), error.what());
   }
   backend_ = open_backend(execution_, observer);
+  execution_.plan = with_machine_limits(execution_.plan, execution_.spill_directory, *backend_);
   if (!leads()) observer.steps_back();
   for (const std::string& note : measure_unequal_devices(*backend_)) this->observer().note(note);
 }

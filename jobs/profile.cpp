@@ -7,6 +7,7 @@
 #include "compiler/graph/fuse.h"
 #include "compiler/search/budget.h"
 #include "compiler/search/cost_model.h"
+#include "jobs/largest.h"
 #include "runtime/error.h"
 #include "runtime/process_memory.h"
 #include "runtime/random.h"
@@ -85,7 +86,7 @@ double measure(Engine& engine, const Graph& graph, const Plan& plan, int64_t run
   Clock::time_point began = Clock::now();
   for (int64_t run = 1, running = start(); run <= runs; ++run) {
     // A run in tiles is over when start() returns.
-    const bool overlaps = run < runs && !plan.tiling;
+    const bool overlaps = run < runs && plan.devices[0].tiles == 0;
     const int64_t next = overlaps ? start() : 0;
     engine.session().wait(running);
     const Clock::time_point now = Clock::now();
@@ -95,42 +96,6 @@ double measure(Engine& engine, const Graph& graph, const Plan& plan, int64_t run
   engine.session().time_next_run();
   engine.session().wait(start());
   return median(seconds);
-}
-
-// The largest number for which `fits` holds, or 0.
-int64_t largest_that(const std::function<bool(int64_t)>& fits, int64_t limit) {
-  int64_t low = 0;
-  int64_t high = 1;
-  for (; high <= limit && fits(high); high *= 2) low = high;
-  while (high - low > 1 && low < limit) {
-    const int64_t middle = (low + high) / 2;
-    (fits(middle) ? low : high) = middle;
-  }
-  return low;
-}
-
-Largest find_largest(Engine& engine, const ProfileOptions& options) {
-  constexpr int64_t kMostSamples = 1 << 16;
-  constexpr int64_t kSideStep = 64;
-  const auto fits = [&](int64_t batch, const Shape& size) {
-    ProfileOptions trial = options;
-    trial.batch = batch;
-    trial.size = size;
-    if (!size.empty() && !engine.geometry().covering_frame(size)) return false;
-    return fits_at_full_speed(profiled_graph(engine, trial), engine.backend(), engine.execution().plan);
-  };
-  Largest largest{largest_that([&](int64_t batch) { return fits(batch, options.size); }, kMostSamples)};
-  const Port& input = engine.model().inputs().front();
-  if (!input.is_image()) return largest;
-  const Shape given = options.size.empty() ? spatial_extent(input.example) : options.size;
-  const auto scaled = [&](int64_t steps) {
-    Shape size;
-    for (int64_t extent : given) size.push_back(ceil_div(extent * steps * kSideStep, std::ranges::min(given)));
-    return size;
-  };
-  const int64_t steps = largest_that([&](int64_t count) { return fits(options.batch, scaled(count)); }, 1024);
-  if (steps > 0) largest.size = scaled(steps);
-  return largest;
 }
 
 }  // namespace

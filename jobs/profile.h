@@ -25,6 +25,10 @@ struct ProfileOptions {
 struct Largest {
   int64_t batch = 0;  // At the given size.
   Shape size;         // At the given batch, in the given proportions; empty if none fits.
+  // Likewise, the largest that is estimated to be at most this much slower for what is recomputed, tiled and spilled.
+  static constexpr double kMostSlowdown = 1.25;
+  Shape quick_size;
+  bool is_quick_at_any_size = false;  // Even at the largest that was tried.
 };
 
 struct Profile {

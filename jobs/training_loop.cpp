@@ -34,9 +34,9 @@ struct BatchInFlight {
   Clock::time_point started;
 };
 
-class Loop : TrainingParts {
+class Trainer : TrainingParts {
  public:
-  explicit Loop(const TrainingParts& parts)
+  explicit Trainer(const TrainingParts& parts)
       : TrainingParts(parts), observer_(engine.observer()), progress_(keeper.start()), saved_step_(progress_.step) {}
 
   TrainResult run() {
@@ -255,6 +255,6 @@ class Loop : TrainingParts {
 
 }  // namespace
 
-TrainResult run_training_loop(const TrainingParts& parts) { return Loop(parts).run(); }
+TrainResult run_training_loop(const TrainingParts& parts) { return Trainer(parts).run(); }
 
 }  // namespace ortrain

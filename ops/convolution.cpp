@@ -117,6 +117,11 @@ Region Convolution::reads(const Signature& signature, const Domain& domain, int 
   return direction == Direction::forward ? dense_region(window, part, shape) : strided_region(window, part, shape);
 }
 
+Shape Convolution::local_form(const Region& part, const std::vector<Region>& reads) const {
+  return direction == Direction::forward ? window_shifts(window, reads[0], part)
+                                         : window_shifts(window, part, reads[0]);
+}
+
 double Convolution::flops(const Signature& signature) const {
   const Shape& strided = direction == Direction::forward ? signature.outputs[0].shape : signature.inputs[0].shape;
   return direct_flops(strided, signature.inputs[weight_input()].shape);
@@ -155,6 +160,10 @@ Region ConvolutionWeightGradient::reads(const Signature& signature, const Domain
 InputRole ConvolutionWeightGradient::role(const Signature& /*signature*/, int input) const {
   const bool is_x = is_activation(dense, input) || is_activation(strided, input - first_strided_input());
   return is_x ? InputRole::activation : InputRole::parameter;
+}
+
+Shape ConvolutionWeightGradient::local_form(const Region& part, const std::vector<Region>& reads) const {
+  return window_shifts(window, reads[0], part);
 }
 
 double ConvolutionWeightGradient::flops(const Signature& signature) const {

@@ -46,6 +46,7 @@ class Convolution final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
   double flops(const Signature& signature) const override;
   bool is_cheap() const override { return false; }
   bool may_overwrite(int output, int input) const override { return addend && output == 0 && input == addend_input(); }
@@ -71,6 +72,7 @@ class ConvolutionWeightGradient final : public Op {
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
   double flops(const Signature& signature) const override;
   bool is_cheap() const override { return false; }
   Narrowing narrowing() const override { return Narrowing::multiplies; }

@@ -19,6 +19,7 @@ class Dropout final : public Op {
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
+  bool depends_on_position() const override { return true; }
   bool may_overwrite(int /*output*/, int input) const override { return input == 0; }
   Narrowing narrowing() const override { return Narrowing::follows; }
 };

@@ -27,6 +27,10 @@ Domain MaxPool::domain(const Signature& signature) const {
   return domain;
 }
 
+Shape MaxPool::local_form(const Region& part, const std::vector<Region>& reads) const {
+  return window_shifts(window, reads[0], part);
+}
+
 Region MaxPool::reads(const Signature& signature, const Domain& domain, int input, const Region& part) const {
   return input == 0 ? dense_region(window, part, signature.inputs[0].shape) : Op::reads(signature, domain, input, part);
 }
@@ -54,6 +58,12 @@ Domain MaxPoolGradient::domain(const Signature& signature) const {
   append_links({source}, signature, domain);
   if (addend) domain.inputs.push_back(links);
   return domain;
+}
+
+Shape MaxPoolGradient::local_form(const Region& part, const std::vector<Region>& reads) const {
+  Shape form = window_shifts(window, part, reads[0]);
+  for (int64_t shift : window_shifts(window, reads[1], reads[0])) form.push_back(shift);
+  return form;
 }
 
 Region MaxPoolGradient::reads(const Signature& signature, const Domain& domain, int input, const Region& part) const {

@@ -22,6 +22,7 @@ class MaxPool final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
   Narrowing narrowing() const override { return Narrowing::follows; }
   InputRole role(const Signature& signature, int input) const override;
 };
@@ -45,6 +46,7 @@ class MaxPoolGradient final : public Op {
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
   bool may_overwrite(int /*output*/, int input) const override { return addend && input == addend_input(); }
   Narrowing narrowing() const override { return Narrowing::follows; }
   InputRole role(const Signature& signature, int input) const override;

@@ -119,6 +119,15 @@ Region Resample::reads(const Signature& /*signature*/, const Domain& /*domain*/,
   return region;
 }
 
+// The size of a kernel's tables.
+Shape Resample::local_form(const Region& part, const std::vector<Region>& /*reads*/) const {
+  Shape taps;
+  for (size_t axis = 0; axis < maps.size(); ++axis) {
+    if (maps[axis]) taps.push_back(maps[axis]->starts[part[axis].end] - maps[axis]->starts[part[axis].begin]);
+  }
+  return taps;
+}
+
 ValueId resample(Graph& graph, ValueId x, Resample::Maps maps, float fill) {
   for (auto& map : maps) {
     if (map && map->is_identity()) map = nullptr;

@@ -52,6 +52,8 @@ class Resample final : public Op {
   void differentiate(GradientBuilder& builder) const override;
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
+  Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
+  bool depends_on_position() const override { return true; }
   Narrowing narrowing() const override { return Narrowing::follows; }
 };
 

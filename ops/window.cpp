@@ -34,10 +34,16 @@ Range WindowAxis::strided_range(Range dense, int64_t strided_extent) const {
 
 Window local_window(const Window& window, const Operand& dense, const Operand& strided) {
   Window local = window;
-  for (size_t axis = 0; axis < window.size(); ++axis) {
-    local[axis].pad += dense.region[axis + 1].begin - strided.region[axis + 1].begin * window[axis].stride;
-  }
+  const Shape shifts = window_shifts(window, dense.region, strided.region);
+  for (size_t axis = 0; axis < window.size(); ++axis) local[axis].pad += shifts[axis];
   return local;
+}
+
+Shape window_shifts(const Window& window, const Region& dense, const Region& strided) {
+  Shape shifts;
+  for (size_t axis = 1; axis <= window.size(); ++axis)
+    shifts.push_back(dense[axis].begin - strided[axis].begin * window[axis - 1].stride);
+  return shifts;
 }
 
 std::string to_string(const Window& window) {

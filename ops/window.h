@@ -33,6 +33,8 @@ using Window = std::vector<WindowAxis>;
 // The window between two operands in their own coordinates, each counted from the corner of its region.
 // Its padding can be negative: then the first positions of the dense operand are in no window.
 Window local_window(const Window& window, const Operand& dense, const Operand& strided);
+// What that adds to the padding along each axis.
+Shape window_shifts(const Window& window, const Region& dense, const Region& strided);
 std::string to_string(const Window& window);
 // Throws an Error unless the window and the spatial extents of its result make sense.
 void require_valid(const Window& window, const Shape& extents);

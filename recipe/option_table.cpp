@@ -322,8 +322,9 @@ void add_devices(Options& table, ExecutionOptions& execution) {
       .with(kLocal);
   table.custom(
       "strategy", "NAME",
-      "How devices share the work: data (by samples), spatial (by rows), grid (both), layers, or auto",
+      "How devices share the work: data (by samples), spatial (by parts of each image), grid (both), layers, or auto",
       [&plan](Word name) { plan.strategy = parse_strategy(name); }, [&plan] { return Words{name_of(plan.strategy)}; });
+  table.size("mesh", "How many devices lie along each spatial axis; those left over share the samples", plan.mesh);
   table.custom(
       "memory", "SIZE[,SIZE]",
       "The most that each device's arena may take, such as 11GiB; by default 90% of the device",
@@ -337,6 +338,7 @@ void add_devices(Options& table, ExecutionOptions& execution) {
       });
   table.bytes("host-memory", "The most host memory for tensors that do not fit a GPU; the rest go to disk",
               plan.host_memory);
+  table.bytes("disk", "The most that may be spilled to disk; 0 is none; by default what is free", plan.disk);
   table.value("spill-dir", "DIR", "Where tensors wait on disk; by default $TMPDIR, else /var/tmp",
               execution.spill_directory);
   table.repeated("place", "GLOB=DEVICE", "Pin layers and variables to a device; may be repeated", plan.pins);

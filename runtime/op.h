@@ -69,7 +69,12 @@ class Op {
 
   virtual Domain domain(const Signature& signature) const = 0;
   // The region of an input that a part of the domain depends on. It lies inside the input, and may be empty.
+  // Along each axis it depends only on the part's range along the axis that it follows.
   virtual Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const;
+  // Given those regions for all inputs: what besides the operands' shapes settles a part's kernel, such as its local
+  // padding. Parts that agree in it can run one kernel, unless the op depends on where they lie.
+  virtual Shape local_form(const Region& /*part*/, const std::vector<Region>& /*reads*/) const { return {}; }
+  virtual bool depends_on_position() const { return false; }
   virtual Combiner combiner() const { return Combiner::sum; }
 
   // Arithmetic of the direct method over the whole domain.

@@ -25,6 +25,8 @@ std::vector<uint64_t> overwritable_inputs(const KernelRequest& request) {
   return masks;
 }
 
+Operand scratch(int64_t bytes) { return {.region = {{0, ceil_div(bytes, size_of(DType::f32))}}}; }
+
 OpPtr formula_on(const Operand& operand, Expression expression) {
   return std::make_shared<const Elementwise>(std::move(expression), operand.whole, std::vector{operand.dtype});
 }
@@ -44,11 +46,19 @@ std::optional<Fragment> Fragment::operand_view(const Region& box) const {
 
 double identity_of(Combiner combiner) { return std::array{0.0, -HUGE_VAL, HUGE_VAL}[static_cast<int>(combiner)]; }
 
-ProgramBuilder::ProgramBuilder(Backend& backend, int64_t workspace_limit, KernelMaker make_kernel)
+ProgramBuilder::ProgramBuilder(Backend& backend, int64_t workspace_limit)
+    : ProgramBuilder(backend, workspace_limit, backend.devices(), 0) {}
+
+ProgramBuilder::ProgramBuilder(Backend& backend, int64_t workspace_limit, std::vector<DeviceInfo> devices,
+                               int first_device)
     : backend_(backend),
       workspace_limit_(workspace_limit),
-      make_kernel_(std::move(make_kernel)),
-      program_{.devices = backend.devices()} {}
+      first_device_(first_device),
+      program_{.devices = std::move(devices)} {}
+
+ProgramBuilder ProgramBuilder::for_body(int device, int64_t workspace_limit) const {
+  return {backend_, workspace_limit, {program_.devices[device]}, device};
+}
 
 Fragment ProgramBuilder::allocate(const Operand& operand, int device, BufferRole role, Tier tier) {
   if (operand.bytes() == 0) return {operand, {}};
@@ -62,6 +72,20 @@ Fragment ProgramBuilder::allocate_persistent(const Operand& operand, int device,
   return fragment;
 }
 
+Fragment ProgramBuilder::allocate_given(const Operand& operand, int device) {
+  Fragment fragment = allocate_persistent(operand, device, BufferRole::activations);
+  program_.variables.push_back({.buffers = {fragment.span.buffer}});
+  return fragment;
+}
+
+KernelRequest ProgramBuilder::request_for(const OpPtr& op, const std::vector<Fragment>& inputs,
+                                          const std::vector<Fragment>& outputs) const {
+  KernelRequest request{.op = op, .unchanging = std::vector<bool>(inputs.size()), .workspace_limit = workspace_limit_};
+  for (const Fragment& input : inputs) request.inputs.push_back(input.operand);
+  for (const Fragment& output : outputs) request.outputs.push_back(output.operand);
+  return request;
+}
+
 void ProgramBuilder::emit(int device, Lane lane, decltype(Instruction::action) action) {
   program_.instructions.push_back({device, lane, layer, std::move(action)});
 }
@@ -69,11 +93,10 @@ void ProgramBuilder::emit(int device, Lane lane, decltype(Instruction::action) a
 void ProgramBuilder::launch(int device, const OpPtr& op, const std::vector<Fragment>& inputs,
                             const std::vector<Fragment>& outputs, double flops, std::vector<bool> unchanging,
                             const BandsByInput& bands) {
-  unchanging.resize(inputs.size());
-  KernelRequest request{.op = op, .unchanging = std::move(unchanging), .workspace_limit = workspace_limit_};
+  KernelRequest request = request_for(op, inputs, outputs);
+  if (!unchanging.empty()) request.unchanging = std::move(unchanging);
   Launch launch{.op = op, .flops = flops};
   for (const Fragment& input : inputs) {
-    request.inputs.push_back(input.operand);
     launch.inputs.push_back(input.span);
     launch.bytes_moved += input.operand.bytes();
   }
@@ -84,17 +107,15 @@ void ProgramBuilder::launch(int device, const OpPtr& op, const std::vector<Fragm
     }
   }
   for (const Fragment& output : outputs) {
-    request.outputs.push_back(output.operand);
     launch.outputs.push_back(output.span);
     launch.bytes_moved += output.span.bytes;
   }
   launch.may_overwrite = overwritable_inputs(request);
   try {
-    launch.kernel = make_kernel_ ? make_kernel_(device, request) : backend_.make_kernel(device, request);
+    launch.kernel = backend_.make_kernel(first_device_ + device, request);
   } catch (const Error& error) {
     fail("'{}' ({}) on {}: {}", layer, op->name(), program_.devices[device].name, error.what());
   }
-  const auto scratch = [](int64_t bytes) { return Operand{.region = {{0, ceil_div(bytes, size_of(DType::f32))}}}; };
   launch.workspace = allocate(scratch(launch.kernel->workspace_bytes()), device, BufferRole::workspace).span;
   launch.kept = allocate_persistent(scratch(launch.kernel->kept_bytes()), device, BufferRole::workspace).span;
   emit(device, Lane::compute, std::move(launch));
@@ -111,6 +132,36 @@ void ProgramBuilder::combine(Combiner combiner, const Fragment& total, const Fra
 void ProgramBuilder::fill_with_identity(Combiner combiner, const Fragment& target) {
   const double identity = identity_of(combiner);
   launch(device_of(target), formula_on(target.operand, {{{Opcode::constant, {}, identity}}, {0}}), {}, {target});
+}
+
+void ProgramBuilder::convert(const Fragment& target, const Fragment& source) {
+  Expression expression;
+  expression.results = {Scalar::input(expression, 0).term()};
+  launch(device_of(target), formula_on(target.operand, std::move(expression)), {source}, {target});
+}
+
+void ProgramBuilder::loop(int device, std::vector<std::pair<Span, Access>> spans, Tiles tiles) {
+  // One half of the staging is for loads, and the other for stores.
+  const int64_t staging = this->device(device).shares_host_memory ? 0 : 2 * tiles.staging_bytes();
+  Loop loop{std::move(spans), allocate(scratch(tiles.workspace_bytes()), device, BufferRole::workspace).span,
+            allocate(scratch(staging), device, BufferRole::communication, Tier::host).span};
+  loop.tiles = std::make_shared<const Tiles>(std::move(tiles));
+  emit(device, Lane::compute, std::move(loop));
+}
+
+// As a loop of one tile with no kernels.
+void ProgramBuilder::move_box(const Fragment& box, const Fragment& spilled, bool spills) {
+  const int near = spills ? 0 : 1;
+  Tiles tiles{.bodies = std::vector<Body>(1), .operands = std::vector<LoopOperand>(2)};
+  tiles.operands[near] = {box.operand};
+  tiles.operands[1 - near] = {spilled.operand, tier_of(spilled), spilled.blocks};
+  ProgramBuilder inner = for_body(device_of(box), 0);
+  const Span alias = inner.allocate_given(box.operand, 0).span;
+  Body& body = tiles.bodies[0] = {std::move(inner.program()), {{alias.buffer, near, {box.region()}}}};
+  (spills ? body.stores : body.loads).push_back({1 - near, "", box.operand.dtype, {box.region()}, alias});
+  lay_out(body);
+  loop(device_of(box), {{(spills ? box : spilled).span, Access::read}, {(spills ? spilled : box).span, Access::write}},
+       std::move(tiles));
 }
 
 void ProgramBuilder::copy_box(const Region& box, const Fragment& target, const Fragment& source) {
@@ -134,13 +185,6 @@ void ProgramBuilder::copy(const Fragment& target, const Fragment& source) {
     messages_[from].sends.push_back({to, source.span});
     messages_[to].receives.push_back({from, target.span});
     return;
-  }
-  if (tier_of(source) == Tier::disk || tier_of(target) == Tier::disk) {
-    if (const auto staging = staging_for(tier_of(source) == Tier::disk ? target : source)) {
-      copy(*staging, source);
-      copy(target, *staging);
-      return;
-    }
   }
   Lane lane = to == from ? Lane::compute : Lane::copy;
   if (tier_of(target) != tier_of(source)) lane = tier_of(target) < tier_of(source) ? Lane::load : Lane::store;

@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "compiler/program/program.h"
+#include "compiler/program/loop.h"
 
 namespace ortrain {
 
@@ -12,6 +12,7 @@ namespace ortrain {
 struct Fragment {
   Operand operand;
   Span span;
+  Blocks blocks;  // Of a spilled one, of which there are no views.
 
   const Region& region() const { return operand.region; }
   // The fragment's own bytes for a box inside it, if they are one run.
@@ -25,12 +26,11 @@ using BandsByInput = std::map<int, std::vector<Fragment>>;
 // The partial result of nothing.
 double identity_of(Combiner combiner);
 
-using KernelMaker = std::function<std::shared_ptr<const Kernel>(int device, const KernelRequest&)>;
-
 class ProgramBuilder {
  public:
-  // Kernels come from the back end unless a maker is given.
-  ProgramBuilder(Backend& backend, int64_t workspace_limit, KernelMaker make_kernel = {});
+  ProgramBuilder(Backend& backend, int64_t workspace_limit);
+  // Builds a loop's body, in which the device is the only one.
+  ProgramBuilder for_body(int device, int64_t workspace_limit) const;
 
   Program& program() { return program_; }
   const DeviceInfo& device(int index) const { return program_.devices[index]; }
@@ -42,7 +42,11 @@ class ProgramBuilder {
 
   Fragment allocate(const Operand& operand, int device, BufferRole role, Tier tier = Tier::device);
   Fragment allocate_persistent(const Operand& operand, int device, BufferRole role);
+  // Memory of a body that is filled before it runs.
+  Fragment allocate_given(const Operand& operand, int device);
 
+  KernelRequest request_for(const OpPtr& op, const std::vector<Fragment>& inputs,
+                            const std::vector<Fragment>& outputs) const;
   bool reads_bands(const Op& op, int input) const { return backend_.reads_bands(op, input); }
   // An input that has bands has no memory of its own.
   void launch(int device, const OpPtr& op, const std::vector<Fragment>& inputs, const std::vector<Fragment>& outputs,
@@ -50,10 +54,15 @@ class ProgramBuilder {
   // total = combiner(total, part), on one device.
   void combine(Combiner combiner, const Fragment& total, const Fragment& part);
   void fill_with_identity(Combiner combiner, const Fragment& target);
+  void convert(const Fragment& target, const Fragment& source);
+  void loop(int device, std::vector<std::pair<Span, Access>> spans, Tiles tiles);
 
   // Copies a box between two fragments in the memory of one device.
   void copy_box(const Region& box, const Fragment& target, const Fragment& source);
-  // Between the tiers of one device, or between devices. Copies between processes wait for flush_messages().
+  // Between a spilled fragment and a box of it in the memory of the same device.
+  void reload(const Fragment& box, const Fragment& spilled) { move_box(box, spilled, false); }
+  void spill(const Fragment& spilled, const Fragment& box) { move_box(box, spilled, true); }
+  // Within one device, between it and the host, or between devices. Copies between processes wait for flush_messages().
   void copy(const Fragment& target, const Fragment& source);
   void flush_messages();
 
@@ -64,6 +73,8 @@ class ProgramBuilder {
   void all_reduce(const std::vector<std::vector<Fragment>>& tensors, const std::vector<Combiner>& combiners);
 
  private:
+  ProgramBuilder(Backend& backend, int64_t workspace_limit, std::vector<DeviceInfo> devices, int first_device);
+  void move_box(const Fragment& box, const Fragment& spilled, bool spills);
   void emit(int device, Lane lane, decltype(Instruction::action) action);
   // A pinned buffer between a GPU and the host's code.
   std::optional<Fragment> staging_for(const Fragment& fragment);
@@ -72,7 +83,7 @@ class ProgramBuilder {
 
   Backend& backend_;
   int64_t workspace_limit_;
-  KernelMaker make_kernel_;
+  int first_device_;  // The back end's number for the program's device 0.
   Program program_;
   std::map<int, Exchange> messages_;
 };

@@ -1,8 +1,10 @@
 #include "compiler/lower/lower.h"
 
 #include <algorithm>
+#include <bit>
 
-#include "compiler/lower/stage_lowering.h"
+#include "compiler/lower/loop_lowering.h"
+#include "compiler/lower/node_lowering.h"
 #include "compiler/program/input_fills.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -15,12 +17,13 @@ constexpr int64_t kSmallOutputBytes = 64 * kKiB;
 
 void add_variables(const LoweringContext& context, const Uses& uses) {
   const Graph& graph = context.graph;
+  std::vector<bool> is_assigned(graph.values.size());
+  for (const Assignment& assignment : graph.assignments) is_assigned[assignment.variable] = true;
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
     const Value& value = graph.values[id];
-    const bool is_assigned = std::ranges::count(graph.assignments, id, &Assignment::variable) > 0;
     const std::vector<int>& readers = uses.consumers[id];
     if (value.kind != ValueKind::variable || graph.bytes(id) == 0 ||
-        (readers.empty() && !is_assigned && !uses.escapes[id])) {
+        (readers.empty() && !is_assigned[id] && !uses.escapes[id])) {
       continue;
     }
     const bool is_state = readers.empty() || graph.nodes[readers[0]].phase == Phase::update;
@@ -38,7 +41,7 @@ void add_variables(const LoweringContext& context, const Uses& uses) {
 }
 
 // Hands what the devices have computed of an output to one process, each element once.
-void deliver(const LoweringContext& context, const Output& output, int rank, int64_t slab_bytes) {
+void deliver(const LoweringContext& context, const Output& output, int rank, int64_t most_bytes) {
   ProgramBuilder& builder = context.builder;
   const std::vector<DeviceInfo>& devices = builder.program().devices;
   const int first_device = static_cast<int>(std::ranges::find(devices, rank, &DeviceInfo::rank) - devices.begin());
@@ -59,7 +62,7 @@ void deliver(const LoweringContext& context, const Output& output, int rank, int
       fresh = std::move(rest);
     }
     for (const Region& box : fresh) {
-      for (const Region& slab : slabs_of(box, slab_bytes / size_of(context.graph.dtype(output.value)))) {
+      for (const Region& slab : slabs_of(box, most_bytes / size_of(context.graph.dtype(output.value)))) {
         if (is_empty(slab)) continue;
         Assembly assembly;
         const Fragment fragment = context.storage.fetch(output.value, slab, held[i].first, false, assembly);
@@ -73,9 +76,8 @@ void deliver(const LoweringContext& context, const Output& output, int rank, int
 void deliver(const LoweringContext& context, const Output& output) {
   const bool is_small = context.graph.bytes(output.value) <= kSmallOutputBytes;
   const int last_rank = is_small ? context.builder.program().devices.back().rank : 0;
-  const int64_t slab_bytes = context.staging.tiers[output.value] == Tier::device ? 64 * kMiB : kMiB;
   context.builder.layer = output.name;
-  for (int rank = 0; rank <= last_rank; ++rank) deliver(context, output, rank, slab_bytes);
+  for (int rank = 0; rank <= last_rank; ++rank) deliver(context, output, rank, slab_bytes(context.staging));
 }
 
 void assign_variables(const LoweringContext& context) {
@@ -107,19 +109,19 @@ std::vector<bool> unchanging_values(const Graph& graph) {
 
 }  // namespace
 
+int64_t frugal_workspace(double peak) {
+  return static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(kMiB, static_cast<uint64_t>(peak / 6))));
+}
+
 Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Staging& staging,
               Backend& backend, const LoweringOptions& options) {
   const Uses uses(graph);
-  ProgramBuilder builder(backend, options.workspace_limit, options.make_kernel);
+  ProgramBuilder builder(backend, options.workspace_limit);
   Storage storage(graph, builder, options.generous);
-  const LoweringContext context{graph,
-                                axes,
-                                placement,
-                                staging,
-                                stored_values(graph, staging.stages),
-                                options.generous ? unchanging_values(graph) : std::vector<bool>(graph.values.size()),
-                                builder,
-                                storage};
+  const LoweringContext context{
+      graph,     uses,    axes,
+      placement, staging, options.generous ? unchanging_values(graph) : std::vector<bool>(graph.values.size()),
+      builder,   storage};
   add_variables(context, uses);
   for (const Value& value : graph.values) {
     if (value.kind == ValueKind::input) builder.program().inputs.push_back({value.name, value.type});
@@ -128,10 +130,13 @@ Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placem
     builder.program().outputs.push_back({output.name, graph.values[output.value].type});
     if (uses.producer[output.value] < 0) deliver(context, output);
   }
-  for (const Stage& stage : staging.stages) {
-    lower_stage(context, stage);
+  const Reaches reaches = reaches_of(graph, axes, placement, staging);
+  for (const Pass& pass : staging.passes) {
+    pass.is_tiled() ? lower_loops(context, pass, reaches) : lower_node(context, pass.nodes[0]);
+    const std::vector<ValueId>& results = pass.is_tiled() ? pass.results : graph.nodes[pass.nodes[0]].outputs;
+    // What a loop has handed over itself has no fragments.
     for (const Output& output : graph.outputs) {
-      if (std::ranges::count(stage.nodes, uses.producer[output.value]) > 0) deliver(context, output);
+      if (std::ranges::count(results, output.value) > 0) deliver(context, output);
     }
   }
   assign_variables(context);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compiler/lower/builder.h"
-#include "compiler/split/stages.h"
+#include "compiler/split/tiles.h"
 
 namespace ortrain {
 
@@ -10,8 +10,10 @@ struct LoweringOptions {
   // Spend memory on speed: kernels keep their transformed filters, and inputs are uploaded a run ahead.
   bool generous = true;
   int64_t workspace_limit = INT64_MAX;
-  KernelMaker make_kernel;
 };
+
+// What kernels' workspaces should stay below when a program is to take about `peak` bytes.
+int64_t frugal_workspace(double peak);
 
 // The buffers have no offsets yet, and the instructions no waits.
 Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Staging& staging,

@@ -13,12 +13,6 @@ constexpr int64_t kBucketBytes = 4 * kMiB;
 // Copies up to this size are kept for later readers. Larger ones are fetched again, to save memory.
 constexpr int64_t kSmallBytes = 64 * kKiB;
 
-// The least contiguous box of `outer` that holds `box`.
-Region contiguous_hull(Region box, const Region& outer) {
-  for (size_t axis = box.size(); axis > 0 && !is_contiguous(box, outer); --axis) box[axis - 1] = outer[axis - 1];
-  return box;
-}
-
 }  // namespace
 
 Storage::Storage(const Graph& graph, ProgramBuilder& builder, bool early_inputs)
@@ -168,8 +162,11 @@ void Storage::bring(const Region& box, const Fragment& target, Fragment source, 
   const bool is_local = builder_.device_of(source) == device;
   const std::optional<Fragment> slot = target.view(box);
   if (builder_.tier_of(source) != Tier::device) {
-    if (is_local && slot && source.view(box)) return builder_.copy(*slot, *source.view(box));
-    source = reloaded(box, source);
+    if (is_local && slot) return builder_.reload(*slot, source);
+    const Fragment loaded = builder_.allocate({source.operand.dtype, source.operand.whole, box},
+                                              builder_.device_of(source), BufferRole::communication);
+    builder_.reload(loaded, source);
+    source = loaded;
   }
   if (!is_local) {
     const Fragment message = packed(box, source);
@@ -178,13 +175,6 @@ void Storage::bring(const Region& box, const Fragment& target, Fragment source, 
     if (slot) return;
   }
   assembly.steps.push_back({box, target, source});
-}
-
-Fragment Storage::reloaded(const Region& box, const Fragment& spilled) {
-  const Fragment hull = *spilled.view(contiguous_hull(box, spilled.region()));
-  Fragment loaded = builder_.allocate(hull.operand, builder_.device_of(spilled), BufferRole::communication);
-  builder_.copy(loaded, hull);
-  return loaded;
 }
 
 Fragment Storage::packed(const Region& box, const Fragment& source) {
@@ -202,11 +192,12 @@ void Storage::finish(Assembly& assembly) {
   assembly = {};
 }
 
-void Storage::store(const Region& box, const Fragment& target, const Fragment& source) {
-  if (builder_.tier_of(target) == Tier::device) return builder_.copy_box(box, target, source);
-  const std::optional<Fragment> slot = target.view(box);
-  check(slot.has_value(), "'{}' spills {}, which is not contiguous", builder_.layer, to_string(box));
-  builder_.copy(*slot, packed(box, source));
+void Storage::move(const Region& box, const Fragment& target, const Fragment& source) {
+  Assembly assembly;
+  const Fragment arrived =
+      gather({source}, {source.operand.dtype, source.operand.whole, box}, builder_.device_of(target), assembly);
+  finish(assembly);
+  builder_.tier_of(target) == Tier::device ? builder_.copy_box(box, target, arrived) : builder_.spill(target, arrived);
 }
 
 }  // namespace ortrain

@@ -1,5 +1,5 @@
 // Where the elements of every value are, and how any region of one gets to any device.
-// Halos, gathers, skip connections between devices, reloads of spilled rows and reads of the input are all fetch().
+// Halos, gathers, skip connections between devices, reloads of spilled boxes and reads of the input are all fetch().
 #pragma once
 
 #include <map>
@@ -46,8 +46,8 @@ class Storage {
   Fragment gather(const std::vector<Fragment>& sources, const Operand& wanted, int device, Assembly& assembly);
   void finish(Assembly& assembly);
 
-  // Copies a box from a device's memory into a fragment in any of its tiers.
-  void store(const Region& box, const Fragment& target, const Fragment& source);
+  // Copies a box between fragments on any devices and in any tiers.
+  void move(const Region& box, const Fragment& target, const Fragment& source);
 
  private:
   struct Partial {
@@ -59,7 +59,6 @@ class Storage {
   void reduce_partials(const std::function<bool(const Partial&)>& chosen);
   Fragment read_input(ValueId value, const Region& region, int device);
   void bring(const Region& box, const Fragment& target, Fragment source, Assembly& assembly);
-  Fragment reloaded(const Region& box, const Fragment& spilled);
   Fragment packed(const Region& box, const Fragment& source);
 
   const Graph& graph_;

@@ -57,7 +57,8 @@ class BufferSharing {
   // Whether the instruction is a copy into a variable that its source can simply be.
   bool computes_in_place(int index) {
     const auto* copy = program_.instructions[index].as<Copy>();
-    if (copy == nullptr || program_.instructions[index].lane != Lane::compute || !is_whole(copy->source)) return false;
+    if (copy == nullptr || program_.instructions[index].lane != Lane::compute) return false;
+    if (!is_whole(copy->source) || !is_whole(copy->target)) return false;
     const int variable = copy->target.buffer;
     const int result = copy->source.buffer;
     if (!program_.buffers[variable].persistent || program_.buffers[result].persistent ||

@@ -57,9 +57,14 @@ std::vector<InputFills> input_fills(const Program& program) {
 }
 
 int commit_point(const Program& program, const std::vector<InputFills>& inputs) {
-  if (std::ranges::all_of(inputs, [](const InputFills& input) { return input.fills.size() <= 1; })) return 0;
+  const bool has_loops = std::ranges::any_of(program.instructions, &Instruction::as<Loop>);
+  if (!has_loops && std::ranges::all_of(inputs, [](const InputFills& input) { return input.fills.size() <= 1; }))
+    return 0;
+  const auto reads = [](const Instruction& some) {
+    return some.as<ReadInput>() != nullptr || some.as<Loop>() != nullptr;
+  };
   int end = static_cast<int>(program.instructions.size());
-  while (program.instructions[end - 1].as<ReadInput>() == nullptr) --end;
+  while (!reads(program.instructions[end - 1])) --end;
   return end;
 }
 

@@ -26,7 +26,8 @@ struct InputFills {
 std::vector<InputFills> input_fills(const Program& program);
 
 // The instruction before which the host makes sure that every process has read all of a run's input: the first, unless
-// the input takes several fills. None before it writes a variable, so a run whose input fails can be given up.
+// the input takes several fills or loops read it. None before it writes a variable, so a run whose input fails can be
+// given up.
 int commit_point(const Program& program, const std::vector<InputFills>& inputs);
 
 // Contiguous slabs of at most `most_elements`, in their order in memory.

@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "compiler/program/loop.h"
+
 namespace ortrain {
 namespace {
 
@@ -162,6 +164,10 @@ std::vector<HostCalls> count_host_calls(const Program& program, const Itinerary&
       calls.collectives += std::ssize(all_reduce->tensors);
     } else if (const auto* exchange = first.as<Exchange>()) {
       calls.collectives += std::ssize(exchange->sends) + std::ssize(exchange->receives);
+    } else if (const auto* loop = first.as<Loop>()) {
+      for (size_t body = 0; body < loop->tiles->bodies.size(); ++body)
+        calls.launches += loop->tiles->tiles_of(body) * work_of(loop->tiles->bodies[body]).calls;
+      calls.events += kTilesInFlight + cell_count(loop->tiles->counts());
     } else if (first.as<ReadInput>() == nullptr) {
       ++calls.launches;
     }

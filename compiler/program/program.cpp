@@ -27,6 +27,10 @@ void visit_spans(SomeInstruction& instruction, const Visitor& visitor) {
   } else if (auto* exchange = std::get_if<Exchange>(&instruction.action)) {
     for (auto& message : exchange->sends) visit(message.span, Access::read);
     for (auto& message : exchange->receives) visit(message.span, Access::write);
+  } else if (auto* loop = std::get_if<Loop>(&instruction.action)) {
+    for (auto& [span, access] : loop->spans) visit(span, access);
+    visit(loop->workspace, Access::scratch);
+    visit(loop->staging, Access::scratch);
   } else if (auto* input = std::get_if<ReadInput>(&instruction.action)) {
     visit(input->target, Access::write);
   } else {
@@ -89,16 +93,16 @@ std::string kind_of(const Program& program, const Instruction& instruction) {
     const Buffer& source = program.buffers[copy->source.buffer];
     const Buffer& target = program.buffers[copy->target.buffer];
     if (source.tier == target.tier) return source.device == target.device ? "local copy" : "peer copy";
-    if (source.tier == Tier::disk || target.tier == Tier::disk) return target.tier == Tier::disk ? "spill" : "reload";
     return target.tier == Tier::host ? "download" : "upload";
   }
+  if (instruction.as<Loop>() != nullptr) return "loop over tiles";
   if (instruction.as<AllReduce>() != nullptr) return "all-reduce";
   if (instruction.as<Exchange>() != nullptr) return "exchange";
   return instruction.as<ReadInput>() != nullptr ? "read input" : "write output";
 }
 
 int64_t transferred_bytes(const Instruction& instruction) {
-  if (instruction.as<Launch>() != nullptr) return 0;
+  if (instruction.as<Launch>() != nullptr || instruction.as<Loop>() != nullptr) return 0;
   const Access counted_once = instruction.as<ReadInput>() != nullptr ? Access::read : Access::write;
   int64_t bytes = 0;
   for_each_span(instruction,

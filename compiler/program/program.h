@@ -95,11 +95,25 @@ struct WriteOutput {
   Span source;
 };
 
+// Scratch is written before it is read, and an update is both read and written.
+enum class Access { read, write, scratch, update };
+
+struct Tiles;
+
+// A pass over a device's tiles; see loop.h. To the rest of the program it is one long kernel on the compute stream.
+// Only loops touch spilled values, and they meet the feed themselves.
+struct Loop {
+  std::vector<std::pair<Span, Access>> spans;  // Of its operands, those that it only reads first.
+  Span workspace;
+  Span staging;
+  std::shared_ptr<const Tiles> tiles;
+};
+
 struct Instruction {
   int device = 0;
   Lane lane = Lane::compute;
   std::string layer;
-  std::variant<Launch, Copy, AllReduce, Exchange, ReadInput, WriteOutput> action;
+  std::variant<Launch, Copy, AllReduce, Exchange, ReadInput, WriteOutput, Loop> action;
   // The instructions on other streams whose events it waits for: earlier ones, and those of the run before.
   std::vector<int> waits;
   std::vector<int> waits_for_previous_run;
@@ -146,9 +160,6 @@ struct Program {
   int issued_together(int first) const;
 };
 
-// Scratch is written before it is read, and an update is both read and written.
-enum class Access { read, write, scratch, update };
-
 // Visits the spans that are not empty, reads first.
 void for_each_span(Instruction& instruction, const std::function<void(Span&, Access)>& visit);
 void for_each_span(const Instruction& instruction, const std::function<void(const Span&, Access)>& visit);
@@ -164,7 +175,7 @@ struct Lifetime {
 std::vector<Lifetime> accessed_during(const Program& program);
 std::vector<Lifetime> lifetimes(const Program& program);
 
-// What an instruction does, in a few words: "Convolution", "copy", "spill", "all-reduce".
+// What an instruction does, in a few words: "Convolution", "peer copy", "all-reduce".
 std::string kind_of(const Program& program, const Instruction& instruction);
 // The bytes that an instruction moves between devices or tiers.
 int64_t transferred_bytes(const Instruction& instruction);

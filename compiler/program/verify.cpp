@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/program/itinerary.h"
+#include "compiler/program/loop.h"
 #include "compiler/program/ordering.h"
 #include "runtime/error.h"
 
@@ -27,7 +28,10 @@ void verify_spans(const Program& program, int index) {
     const bool is_local = buffer.device == instruction.device;
     bool reachable = is_local && buffer.tier == Tier::device;
     if (instruction.as<Copy>() != nullptr) {
-      reachable = program.devices[buffer.device].rank == program.devices[instruction.device].rank;
+      reachable =
+          buffer.tier != Tier::disk && program.devices[buffer.device].rank == program.devices[instruction.device].rank;
+    } else if (instruction.as<Loop>() != nullptr) {
+      reachable = is_local;
     } else if (instruction.as<WriteOutput>() != nullptr) {
       reachable =
           is_local && buffer.tier == (program.devices[buffer.device].shares_host_memory ? Tier::device : Tier::host);
@@ -138,10 +142,13 @@ void verify_access(const Program& program, const VectorClocks& clocks, int step,
 
 // A kernel's own operands may share bytes only as whole spans of one buffer, which is working in place.
 void verify_operands_apart(const Program& program, int index) {
-  if (program.instructions[index].as<Launch>() == nullptr) return;
+  const Instruction& instruction = program.instructions[index];
+  if (instruction.as<Launch>() == nullptr && instruction.as<Loop>() == nullptr) return;
+  constexpr int64_t kTierSpacing = int64_t{1} << 61;
   std::vector<std::pair<Range, int>> ranges;
-  for_each_span(program.instructions[index], [&](const Span& span, Access) {
-    const int64_t begin = program.buffers[span.buffer].offset + span.offset;
+  for_each_span(instruction, [&](const Span& span, Access) {
+    const Buffer& buffer = program.buffers[span.buffer];
+    const int64_t begin = static_cast<int>(buffer.tier) * kTierSpacing + buffer.offset + span.offset;
     ranges.push_back({{begin, begin + span.bytes}, span.buffer});
   });
   std::ranges::sort(ranges, {}, [](const auto& range) { return range.first.begin; });
@@ -189,6 +196,7 @@ void verify(const Program& program) {
     verify_spans(program, index);
     verify_waits(program, index);
     verify_operands_apart(program, index);
+    if (program.instructions[index].as<Loop>() != nullptr) verify_loop(program, program.instructions[index]);
   }
   for (int index = 0; index < length; index += program.issued_together(index)) {
     if (program.instructions[index].collective() != nullptr) verify_collective(program, index);

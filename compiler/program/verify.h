@@ -12,6 +12,7 @@ namespace ortrain {
 // - every read sees what was last written to its own buffer, so no two buffers that are alive together overlap;
 // - accesses to the same bytes, one of them a write, are ordered by streams and events, also from run to run;
 // - no variable is written before the last input has been read;
+// - all that holds of each loop's bodies too, and what verify_loop() says;
 // - the variables of a colocation group are on the same devices.
 void verify(const Program& program);
 

@@ -1,68 +1,62 @@
 #include "compiler/search/budget.h"
 
 #include <algorithm>
-#include <bit>
+#include <cmath>
+#include <deque>
 
 #include "compiler/graph/fuse.h"
 #include "compiler/graph/merge_updates.h"
 #include "compiler/graph/precision.h"
 #include "compiler/graph/recompute.h"
 #include "compiler/program/assign_memory.h"
-#include "compiler/search/streaming.h"
+#include "compiler/program/loop.h"
+#include "compiler/search/estimate.h"
+#include "compiler/search/out_of_core.h"
+#include "compiler/split/strategy.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
+#include "runtime/words.h"
 
 namespace ortrain {
 namespace {
 
-// Each rung of the streamed ladder is estimated to take at most this share of the one before.
-constexpr double kRung = 0.93;
-// An estimate leaves out workspaces and gaps, so a program is never this much smaller than its estimate.
-constexpr double kLeastShareOfEstimate = 0.9;
 constexpr int kRecomputeRungs = 3;
+// A sketch leaves out halos, kernels' workspaces and gaps. Where the program turns out too large, the next sketch is
+// made for that much less.
+constexpr int kMostSketches = 5;
 
-// Makes one kernel for all pieces of one size. Programs built with it have the right sizes, but must not run.
-// Asking a library for a convolution takes milliseconds, and the ladder would ask for thousands.
-KernelMaker sketching_kernels(Backend& backend) {
-  using Key = std::tuple<int, OpPtr, int64_t, std::vector<Shape>>;
-  return [&backend, made = std::make_shared<std::map<Key, std::shared_ptr<const Kernel>>>()](
-             int device, const KernelRequest& request) {
-    if (request.op->is_cheap()) return backend.make_kernel(device, request);
-    Key key{device, request.op, request.workspace_limit, {}};
-    for (const Operand& operand : request.inputs) std::get<3>(key).push_back(operand.shape());
-    std::get<3>(key).push_back(request.outputs[0].shape());
-    std::shared_ptr<const Kernel>& kernel = (*made)[key];
-    return kernel ? kernel : kernel = backend.make_kernel(device, request);
-  };
-}
-
-double weighted_peak(const Program& program, const std::vector<double>& weights) {
-  double peak = 0;
-  for (int device = 0; device < std::ssize(weights); ++device) {
-    peak = std::max(peak, static_cast<double>(program.arena(device, Tier::device)) * weights[device]);
+void note_tiles(const Graph& graph, const Staging& staging, const Program& program, std::vector<std::string>& notes) {
+  const Tiles* finest = nullptr;
+  for (const Instruction& instruction : program.instructions) {
+    const auto* loop = instruction.as<Loop>();
+    if (loop != nullptr && (finest == nullptr || cell_count(loop->tiles->counts()) > cell_count(finest->counts())))
+      finest = loop->tiles.get();
   }
-  return peak;
-}
-
-void note_streaming(const Graph& graph, const Staging& staging, std::vector<std::string>& notes) {
-  const auto streamed = std::ranges::count_if(staging.stages, [](const Stage& stage) { return stage.pieces > 1; });
-  if (streamed > 0) {
-    notes.push_back(text("To fit, {} stages run in pieces, up to {} each.", streamed,
-                         std::ranges::max(staging.stages, {}, &Stage::pieces).pieces));
-  }
+  if (finest == nullptr) return;
+  const int64_t passes = std::ranges::count_if(staging.passes, &Pass::is_tiled);
+  const Shape sides(finest->shape.begin() + kRows, finest->shape.begin() + kRows + spatial_rank(graph));
+  notes.push_back(text("To fit, the work runs in {}{} tiles{}{}, with exact margins.",
+                       passes > 1 ? text("{} passes of up to ", passes) : "", cell_count(finest->counts()),
+                       sides.empty() ? "" : " of " + to_string(sides),
+                       program.devices.size() > 1 ? " on a device" : ""));
   for (Tier tier : {Tier::host, Tier::disk}) {
     int64_t bytes = 0;
-    int count = 0;
-    for (ValueId value = 0; value < std::ssize(graph.values); ++value) {
-      if (staging.tiers[value] != tier || graph.values[value].kind != ValueKind::computed) continue;
-      bytes += graph.bytes(value);
-      ++count;
-    }
-    if (count > 0) {
-      notes.push_back(text("To fit, {} tensors ({}) wait {}.", count, format_bytes(bytes),
-                           tier == Tier::host ? "in host memory" : "on disk"));
-    }
+    for (ValueId value = 0; value < std::ssize(graph.values); ++value)
+      bytes += staging.tiers[value] == tier ? graph.bytes(value) : 0;
+    if (bytes == 0) continue;
+    notes.push_back(text("To fit, {} tensors ({}) wait {}.", std::ranges::count(staging.tiers, tier),
+                         format_bytes(bytes), tier == Tier::host ? "in host memory" : "on disk"));
   }
+}
+
+// What loops' operands take of the host's memory. The rest of that tier is staging, which no limit can spare.
+int64_t spilled_to_host(const Program& program, int device) {
+  int64_t end = 0;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.device == device && buffer.tier == Tier::host && buffer.role != BufferRole::communication)
+      end = std::max(end, buffer.offset + buffer.bytes);
+  }
+  return end;
 }
 
 }  // namespace
@@ -74,20 +68,53 @@ struct Compiler::Placed {
   std::vector<std::string> notes;
 };
 
-bool Budgets::admit(const Program& program) const {
-  for (int device = 0; device < std::ssize(devices); ++device) {
-    if (program.arena(device, Tier::device) > devices[device]) return false;
-  }
-  return true;
-}
+// The searches over the forms of the graph that are worth running in tiles.
+class Compiler::Tiler {
+ public:
+  struct Choice {
+    const Placed* placed = nullptr;
+    Sketch sketch;
+  };
 
-double Budgets::fullness(const Program& program) const {
-  double most = 0;
-  for (int device = 0; device < std::ssize(devices); ++device) {
-    most = std::max(
-        most, static_cast<double>(program.arena(device, Tier::device)) / static_cast<double>(devices[device] + 1));
+  explicit Tiler(const Compiler& compiler) {
+    const auto add = [&](Placed placed, Storing storing) {
+      const Placed& kept = forms_.emplace_back(std::move(placed));
+      searches_.emplace_back(kept.graph, kept.axes, kept.placement, compiler.backend_.devices(), storing);
+    };
+    const std::vector<std::vector<ValueId>> rungs = compiler.rungs();
+    add(compiler.place({}), Storing::all_boundaries);
+    if (rungs.size() > 1) add(compiler.place(rungs.back()), Storing::all_boundaries);
+    // An op that is made again with a margin would have to run once more for any sums that it had taken in.
+    add(compiler.place({}, false), Storing::fewer);
   }
-  return most;
+
+  std::optional<Choice> fastest(const Budgets& budgets) const {
+    std::optional<Choice> best;
+    for (size_t i = 0; i < forms_.size(); ++i) {
+      if (auto sketch = searches_[i].fastest(budgets, best ? best->sketch.seconds : HUGE_VAL))
+        best = {&forms_[i], std::move(*sketch)};
+    }
+    return best;
+  }
+
+  Choice leanest(const Budgets& budgets) const {
+    std::optional<Choice> best;
+    for (size_t i = 0; i < forms_.size(); ++i) {
+      std::optional<Sketch> sketch = searches_[i].leanest(budgets);
+      // A form that is slower must be clearly smaller.
+      if (sketch && (!best || std::ranges::max(sketch->bytes) < 0.8 * std::ranges::max(best->sketch.bytes)))
+        best = {&forms_[i], std::move(*sketch)};
+    }
+    return std::move(*best);
+  }
+
+ private:
+  std::deque<Placed> forms_;
+  std::deque<OutOfCoreSearch> searches_;
+};
+
+Graph fuse_for_planning(const Graph& graph, const Backend& backend) {
+  return fuse_formulas(recompute_cheap_values(fuse(graph, backend)));
 }
 
 Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend) {
@@ -98,8 +125,21 @@ Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend) {
 Compiler::Compiler(const Graph& fused, Backend& backend, Grid grid, Owners owners)
     : fused_(fused), backend_(backend), grid_(std::move(grid)), owners_(std::move(owners)) {}
 
-Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed) const {
-  Placed placed{finish_graph(recompute_values(fused_, recomputed), owners_, backend_)};
+std::vector<std::vector<ValueId>> Compiler::rungs() const {
+  const std::vector<ValueId> all = recomputable_values(fused_);
+  std::vector<std::vector<ValueId>> result{{}};
+  for (int rung = 1; rung <= kRecomputeRungs; ++rung) {
+    const int64_t count = std::ssize(all) * rung / kRecomputeRungs;
+    if (count > std::ssize(result.back())) result.emplace_back(all.begin(), all.begin() + count);
+  }
+  return result;
+}
+
+Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed, bool fuses_sums) const {
+  Graph graph = recompute_values(fused_, recomputed);
+  Placed placed{fuses_sums
+                    ? finish_graph(std::move(graph), owners_, backend_)
+                    : merge_updates(narrow_activations(std::move(graph), backend_.options().precision), owners_)};
   placed.axes = trace_axes(placed.graph);
   placed.placement = partition(placed.graph, placed.axes, grid_, owners_);
   const std::vector<std::string> gathering = gathering_layers(placed.graph, placed.axes, grid_);
@@ -109,9 +149,10 @@ Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed) const {
                                 gathering.size() > 1 ? text(" (like {} more layers)", gathering.size() - 1) : ""));
   }
   const Uses uses(fused_);
-  std::string layers;
-  for (ValueId value : recomputed) layers += (layers.empty() ? "" : ", ") + fused_.nodes[uses.producer[value]].layer;
-  if (!layers.empty()) placed.notes.push_back(text("To fit, {} layers are recomputed: {}.", recomputed.size(), layers));
+  std::vector<std::string> layers;
+  for (ValueId value : recomputed) layers.push_back(fused_.nodes[uses.producer[value]].layer);
+  if (!layers.empty())
+    placed.notes.push_back(text("To fit, {} layers are recomputed: {}.", layers.size(), listing(layers, 12)));
   return placed;
 }
 
@@ -119,59 +160,70 @@ Attempt Compiler::attempt(const Placed& placed, const Staging& staging, const Lo
   Attempt result{lower(placed.graph, placed.axes, placed.placement, staging, backend_, options), placed.notes};
   share_buffers(result.program);
   assign_memory(result.program);
-  note_streaming(placed.graph, staging, result.notes);
+  note_tiles(placed.graph, staging, result.program, result.notes);
   return result;
 }
 
 Attempt Compiler::unconstrained() const {
   const Placed placed = place({});
-  return attempt(placed, one_node_a_stage(placed.graph), {});
+  return attempt(placed, in_core(placed.graph), {});
 }
 
 Attempt Compiler::constrained(const Budgets& budgets) const {
-  const auto largest = static_cast<double>(std::ranges::max(budgets.devices));
-  std::vector<double> weights;
-  for (int64_t budget : budgets.devices) weights.push_back(largest / static_cast<double>(std::max<int64_t>(budget, 1)));
-  Attempt leanest = unconstrained();
-  const auto fits = [&](Attempt next) {
-    const bool admitted = budgets.admit(next.program);
-    if (admitted || weighted_peak(next.program, weights) < weighted_peak(leanest.program, weights))
-      leanest = std::move(next);
-    return admitted;
+  const std::vector<DeviceInfo>& devices = backend_.devices();
+  const LoweringOptions frugal{false, frugal_workspace(static_cast<double>(std::ranges::min(budgets.devices)))};
+  const auto is_hopeless = [&](const Placed& placed) {
+    const Estimate about = estimate(placed.graph, placed.axes, grid_, owners_, backend_);
+    return kLeastShareOfEstimate * budgets.fullness(about.bytes) > 1;
   };
-  if (budgets.admit(leanest.program)) return leanest;
-
-  const std::vector<ValueId> recomputable = recomputable_values(fused_);
-  const LoweringOptions frugal{false, frugal_workspace(weighted_peak(leanest.program, weights))};
-  Placed placed;
-  for (int rung = 0; rung <= (recomputable.empty() ? 0 : kRecomputeRungs); ++rung) {
-    placed = place({recomputable.begin(), recomputable.begin() + std::ssize(recomputable) * rung / kRecomputeRungs});
-    if (fits(attempt(placed, one_node_a_stage(placed.graph), frugal))) return leanest;
-  }
-
-  StreamingSearch search(placed.graph, placed.axes, placed.placement, backend_.devices(), weights, budgets.host_bytes);
-  const KernelMaker sketching = sketching_kernels(backend_);
-  std::optional<std::pair<Staging, int64_t>> leanest_sketch;
-  double least = weighted_peak(leanest.program, weights);
-  double rung = search.peak();
-  for (bool more = true; more;) {
-    for (const double goal = kRung * rung; more && search.peak() >= goal;) more = search.relieve();
-    rung = search.peak();
-    if (more && rung * kLeastShareOfEstimate > largest) continue;
-    const int64_t limit = frugal_workspace(rung);
-    const Program sketch = attempt(placed, search.staging(), {false, limit, sketching}).program;
-    if (budgets.admit(sketch) && fits(attempt(placed, search.staging(), {false, limit}))) return leanest;
-    if (const double peak = weighted_peak(sketch, weights); peak < least) {
-      least = peak;
-      leanest_sketch = {search.staging(), limit};
+  if (const std::vector<std::vector<ValueId>> ladder = rungs(); !is_hopeless(place(ladder.back()))) {
+    for (const std::vector<ValueId>& recomputed : ladder) {
+      const Placed placed = place(recomputed);
+      if (is_hopeless(placed)) continue;
+      Attempt result = attempt(placed, in_core(placed.graph), frugal);
+      if (budgets.admit(result.program)) return result;
     }
   }
-  if (leanest_sketch) fits(attempt(placed, leanest_sketch->first, {false, leanest_sketch->second}));
-  return leanest;
+
+  const Tiler tiler(*this);
+  const auto compile = [&](const Tiler::Choice& choice) {
+    return attempt(*choice.placed, choice.sketch.staging, {false, frugal_workspace(0)});
+  };
+  // Gives false if the program is within the limit.
+  const auto lower_aim = [](int64_t& aim, int64_t taken, int64_t limit) {
+    if (taken > limit) aim = std::max<int64_t>(0, aim - (taken - limit) - limit / 32);
+    return taken > limit;
+  };
+  const auto lower_aims = [&](Budgets& aims, const Program& program) {
+    const auto on_disk = [&](int device) { return program.arena(device, Tier::disk); };
+    const auto on_host = [&](int device) { return spilled_to_host(program, device); };
+    const bool over_disk = lower_aim(aims.disk_bytes, fullest_machine(devices, on_disk), budgets.disk_bytes);
+    return lower_aim(aims.host_bytes, fullest_machine(devices, on_host), budgets.host_bytes) || over_disk;
+  };
+  Budgets aims = budgets;
+  for (int round = 0; round < kMostSketches; ++round) {
+    const std::optional<Tiler::Choice> choice = tiler.fastest(aims);
+    if (!choice) break;
+    Attempt result = compile(*choice);
+    bool is_over = lower_aims(aims, result.program);
+    for (int device = 0; device < std::ssize(devices); ++device)
+      is_over |= lower_aim(aims.devices[device], result.program.arena(device, Tier::device), budgets.devices[device]);
+    if (!is_over) return result;
+  }
+  for (aims = budgets;;) {
+    Attempt result = compile(tiler.leanest(aims));
+    if (!lower_aims(aims, result.program)) return result;
+  }
 }
 
-int64_t frugal_workspace(double peak) {
-  return static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(kMiB, static_cast<uint64_t>(peak / 6))));
+double Compiler::constrained_seconds(const Budgets& budgets) const {
+  for (const std::vector<ValueId>& recomputed : rungs()) {
+    const Placed placed = place(recomputed);
+    const Estimate about = estimate(placed.graph, placed.axes, grid_, owners_, backend_);
+    if (budgets.fullness(about.bytes) <= 1) return about.seconds;
+  }
+  const std::optional<Tiler::Choice> choice = Tiler(*this).fastest(budgets);
+  return choice ? choice->sketch.seconds : HUGE_VAL;
 }
 
 }  // namespace ortrain

@@ -2,18 +2,10 @@
 #pragma once
 
 #include "compiler/lower/lower.h"
+#include "compiler/search/limits.h"
 #include "compiler/search/plan.h"
 
 namespace ortrain {
-
-struct Budgets {
-  std::vector<int64_t> devices;
-  int64_t host_bytes = 0;
-
-  bool admit(const Program& program) const;
-  // The largest share of its budget that a device would take.
-  double fullness(const Program& program) const;
-};
 
 // A program with its memory assigned, but not yet scheduled.
 struct Attempt {
@@ -26,17 +18,22 @@ class Compiler {
  public:
   Compiler(const Graph& fused, Backend& backend, Grid grid, Owners owners);
 
-  // Keeps what the backward pass needs of expensive ops, and cuts nothing into pieces.
+  // Keeps what the backward pass needs of expensive ops, and cuts nothing into tiles.
   Attempt unconstrained() const;
 
-  // Goes down a ladder of ever leaner programs and takes the first that fits, or else the leanest: less workspace, then
-  // convolutions recomputed, then stages in pieces, then values spilled. The ladder is the same for all budgets of the
-  // same proportions, so a smaller budget never gives a higher peak.
+  // For a graph that does not fit so. Takes the first of these that does: less workspace, convolutions recomputed, and
+  // the fastest passes in tiles. Failing that it gives the leanest program, which does not depend on the devices'
+  // budgets, so a budget of its size will do.
   Attempt constrained(const Budgets& budgets) const;
+  // The estimated time of that program, with nothing lowered; infinite if none fits.
+  double constrained_seconds(const Budgets& budgets) const;
 
  private:
   struct Placed;
-  Placed place(const std::vector<ValueId>& recomputed) const;
+  class Tiler;
+  // The ladder of recomputation, from nothing to all that can be.
+  std::vector<std::vector<ValueId>> rungs() const;
+  Placed place(const std::vector<ValueId>& recomputed, bool fuses_sums = true) const;
   Attempt attempt(const Placed& placed, const Staging& staging, const LoweringOptions& options) const;
 
   const Graph& fused_;
@@ -45,14 +42,13 @@ class Compiler {
   Owners owners_;
 };
 
+// A program in core is never smaller than this share of its estimate, so there is no need to compile it to find out.
+inline constexpr double kLeastShareOfEstimate = 0.6;
+
 // The passes that do not depend on devices or budgets, and those between recomputation and partitioning.
 Graph fuse_for_planning(const Graph& graph, const Backend& backend);
 Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend);
 
-// What kernels' workspaces should stay below when a program is to take about `peak` bytes.
-int64_t frugal_workspace(double peak);
-
-Budgets budgets_for(const Backend& backend, const PlanOptions& options);
 // Verifies a scheduled program and sums it up.
 Plan seal(Attempt attempt, const Budgets& budgets);
 

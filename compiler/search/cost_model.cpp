@@ -5,12 +5,12 @@
 #include <map>
 
 #include "compiler/program/itinerary.h"
+#include "compiler/program/loop.h"
 
 namespace ortrain {
 namespace {
 
-// What the devices' descriptions do not cover: a local disk behind the page cache, and one 400 Gb/s adapter a GPU.
-constexpr double kDiskBytesPerSecond = 1.5e9;
+// What the devices' descriptions do not cover: one 400 Gb/s adapter a GPU.
 constexpr double kNetworkBytesPerSecond = 45e9;
 constexpr double kNetworkLatencySeconds = 1e-5;
 // What the host's calls usually take.
@@ -45,8 +45,7 @@ double copy_seconds(const Program& program, const Instruction& instruction, cons
   const auto bytes = static_cast<double>(copy.source.bytes);
   if (source.device != target.device) return slowest_link(program, {source.device, target.device}).seconds(bytes);
   if (source.tier == target.tier) return device.launch_seconds + 2 * bytes / device.memory_bytes_per_second;
-  const bool uses_disk = source.tier == Tier::disk || target.tier == Tier::disk;
-  return device.launch_seconds + bytes / (uses_disk ? kDiskBytesPerSecond : device.host_bytes_per_second);
+  return device.launch_seconds + bytes / device.host_bytes_per_second;
 }
 
 double seconds_of(const Program& program, const Instruction& instruction) {
@@ -58,6 +57,13 @@ double seconds_of(const Program& program, const Instruction& instruction) {
            moving(launch->kernel->extra_bytes());
   }
   if (const auto* copy = instruction.as<Copy>()) return copy_seconds(program, instruction, *copy);
+  if (const auto* loop = instruction.as<Loop>()) {
+    return loop_seconds(*loop->tiles, device, [](const Program& body) {
+      double seconds = 0;
+      for (const Instruction& each : body.instructions) seconds += seconds_of(body, each);
+      return seconds;
+    });
+  }
   if (const auto* input = instruction.as<ReadInput>()) {
     return device.launch_seconds + static_cast<double>(input->target.bytes) / device.host_bytes_per_second;
   }

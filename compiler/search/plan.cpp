@@ -1,110 +1,144 @@
 #include "compiler/search/plan.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <set>
 
-#include "compiler/graph/fuse.h"
-#include "compiler/graph/recompute.h"
 #include "compiler/program/itinerary.h"
+#include "compiler/program/loop.h"
 #include "compiler/program/schedule.h"
 #include "compiler/program/verify.h"
 #include "compiler/search/budget.h"
 #include "compiler/search/cost_model.h"
+#include "compiler/search/estimate.h"
 #include "compiler/split/strategy.h"
-#include "compiler/split/tiles.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 
 namespace ortrain {
 namespace {
 
-struct Trial {
+struct Option {
   Candidate candidate;
+  Estimate estimate;
+  bool is_rebalanced = false;
+  bool is_over_budget = false;
+
+  // Options of one family need about the same memory, so its fastest stands for it when memory is short.
+  std::pair<Strategy, int> family() const {
+    return {candidate.strategy, candidate.grid.devices.size() == 1 ? -1 : int{is_rebalanced}};
+  }
+};
+
+struct Trial {
+  const Option* option = nullptr;
   Attempt attempt;
   bool fits = false;
   double seconds = 0;
 };
 
+// Ranks the candidates by their estimates, and compiles only those that it must.
 class Planner {
  public:
   Planner(const Graph& graph, Backend& backend, const PlanOptions& options)
       : graph_(graph),
         fused_(fuse_for_planning(graph, backend)),
+        finished_(finish_graph(fused_, {}, backend)),
+        axes_(trace_axes(finished_)),
         backend_(backend),
         options_(options),
-        budgets_(budgets_for(backend, options)) {}
-
-  // The fastest first.
-  std::vector<Trial> unconstrained_trials() const {
-    std::vector<Trial> trials;
-    for (const Candidate& candidate : candidates_for(options_.strategy, graph_, backend_.devices())) {
-      trials.push_back(judged(candidate, compiler(candidate).unconstrained()));
-      if (!trials.back().fits) rebalance(trials.back());
+        budgets_(budgets_for(backend, options)) {
+    for (const Candidate& candidate : candidates_for(options, graph, backend.devices())) {
+      ranked_.push_back(estimated(candidate));
+      if (std::optional<Option> other = rebalanced(ranked_.back())) ranked_.push_back(std::move(*other));
     }
-    std::ranges::stable_sort(trials, {}, &Trial::seconds);
-    return trials;
+    std::ranges::stable_sort(ranked_, {}, [](const Option& option) { return option.estimate.seconds; });
   }
 
-  Plan plan() const {
-    std::vector<Trial> trials = unconstrained_trials();
-    const bool any_fits = std::ranges::any_of(trials, &Trial::fits);
-    const std::optional<Plan> tiled =
-        any_fits || !options_.pins.empty() ? std::nullopt : Tiling::plan(fused_, backend_, budgets_);
-    // Streaming is worth a try where tiles repeat much work, unless it would put a vast image on the disk.
-    constexpr double kMostSpilled = 64;
-    if (tiled && tiled->fits &&
-        (tiled->predicted_seconds < 2 * trials[0].seconds ||
-         budgets_.fullness(trials[0].attempt.program) > kMostSpilled)) {
-      return *tiled;
+  Plan plan() {
+    std::optional<Trial> best = fastest_in_core();
+    const Option* in_core = best ? best->option : nullptr;
+    std::set<std::pair<Strategy, int>> tried;
+    for (const Option& option : ranked_) {
+      if (&option == in_core || (best && best->fits && option.estimate.seconds >= best->seconds)) break;
+      // Saving memory costs about as much time in one way as in another, unless the shares were made to suit it.
+      constexpr double kHopelesslySlower = 1.5;
+      const bool is_hopeless = best && best->fits && !option.is_rebalanced &&
+                               option.estimate.seconds > kHopelesslySlower * best->option->estimate.seconds;
+      if (is_hopeless) continue;
+      if (!tried.insert(option.family()).second) continue;
+      Trial trial = judged(option, compiler(option).constrained(budgets_));
+      if (!best || rank_of(trial) < rank_of(*best)) best = std::move(trial);
     }
-    // Saving memory costs time, so a candidate that is already slower than one that fits need not be tried.
-    const Trial* best = nullptr;
-    for (Trial& trial : trials) {
-      if (best != nullptr && best->fits && best->seconds <= trial.seconds) break;
-      if (!trial.fits) trial = judged(trial.candidate, compiler(trial.candidate).constrained(budgets_));
-      if (best == nullptr || rank_of(trial) < rank_of(*best)) best = &trial;
-    }
-    Trial& chosen = trials[best - trials.data()];
-    if (tiled && std::pair(!tiled->fits, tiled->fits ? tiled->predicted_seconds : budgets_.fullness(*tiled->program)) <
-                     rank_of(chosen)) {
-      return *tiled;
-    }
-    if (backend_.devices().size() > 1)
-      chosen.attempt.notes.insert(chosen.attempt.notes.begin(), explain(chosen, trials));
-    Plan plan = seal(std::move(chosen.attempt), budgets_);
-    plan.strategy = chosen.candidate.strategy;
+    if (backend_.devices().size() > 1) best->attempt.notes.insert(best->attempt.notes.begin(), explain(*best));
+    Plan plan = seal(std::move(best->attempt), budgets_);
+    plan.strategy = best->option->candidate.strategy;
+    add_boxes(best->option->candidate, plan);
     return plan;
   }
 
- private:
-  Compiler compiler(const Candidate& candidate) const {
-    const std::vector<double> shares =
-        candidate.strategy == Strategy::layers ? candidate.grid.shares : std::vector<double>{};
-    return {fused_, backend_, candidate.grid, choose_owners(graph_, backend_.devices(), options_, shares)};
+  double fullness_at_full_speed() const {
+    const auto fullness = [&](const Option& option) { return budgets_.fullness(option.estimate.bytes); };
+    // Of options that are about as lean, the fastest is the one that would be chosen.
+    const double least = fullness(*std::ranges::min_element(ranked_, {}, fullness));
+    const Option& lean = *std::ranges::find_if(ranked_, [&](const Option& o) { return fullness(o) <= 1.03 * least; });
+    const bool is_close = least > 0.25 && kLeastShareOfEstimate * least <= 1;
+    return is_close ? budgets_.fullness(compiler(lean).unconstrained().program) : least;
   }
 
-  Trial judged(const Candidate& candidate, Attempt attempt) const {
-    schedule(attempt.program);
-    const bool fits = budgets_.admit(attempt.program);
-    const double seconds = predicted_seconds(attempt.program);
-    return {candidate, std::move(attempt), fits, seconds};
+  double slowdown() const { return compiler(ranked_[0]).constrained_seconds(budgets_) / ranked_[0].estimate.seconds; }
+
+ private:
+  Owners owners_for(const Candidate& candidate) const {
+    const std::vector<double> shares =
+        candidate.strategy == Strategy::layers ? candidate.grid.shares : std::vector<double>{};
+    return choose_owners(graph_, backend_.devices(), options_, shares);
+  }
+
+  Compiler compiler(const Option& option) const {
+    return {fused_, backend_, option.candidate.grid, owners_for(option.candidate)};
+  }
+
+  Option estimated(const Candidate& candidate) const {
+    return {candidate, estimate(finished_, axes_, candidate.grid, owners_for(candidate), backend_)};
   }
 
   // Gives the devices with little memory smaller shares.
-  void rebalance(Trial& trial) const {
-    constexpr double kMargin = 0.85;  // For weights and halos, which do not shrink with a share.
-    double needed = 0;
-    for (int device : trial.candidate.grid.devices)
-      needed += static_cast<double>(trial.attempt.program.arena(device, Tier::device));
+  std::optional<Option> rebalanced(const Option& option) const {
+    constexpr double kMargin = 0.8;  // For weights, halos and workspaces, which do not shrink with a share.
+    const double needed = std::accumulate(option.estimate.bytes.begin(), option.estimate.bytes.end(), 1.0);
     std::vector<double> limits;
-    for (int device : trial.candidate.grid.devices)
-      limits.push_back(kMargin * static_cast<double>(budgets_.devices[device] + 1) / needed);
-    if (std::ranges::min(limits) == std::ranges::max(limits)) return;
-    Candidate candidate = trial.candidate;
+    for (int device : option.candidate.grid.devices)
+      limits.push_back(kMargin * (static_cast<double>(budgets_.devices[device]) + 1) / needed);
+    if (budgets_.fullness(option.estimate.bytes) <= kMargin || std::ranges::min(limits) == std::ranges::max(limits))
+      return std::nullopt;
+    Candidate candidate = option.candidate;
     candidate.grid.shares = limited_shares(candidate.grid.shares, limits);
-    trial = judged(candidate, compiler(candidate).unconstrained());
+    Option result = estimated(candidate);
+    result.is_rebalanced = true;
+    return result;
+  }
+
+  std::optional<Trial> fastest_in_core() {
+    std::set<std::pair<Strategy, int>> failed;
+    for (Option& option : ranked_) {
+      const double fullness = budgets_.fullness(option.estimate.bytes);
+      if (kLeastShareOfEstimate * fullness <= 1 && !failed.contains(option.family())) {
+        Attempt attempt = compiler(option).unconstrained();
+        if (budgets_.admit(attempt.program)) return judged(option, std::move(attempt));
+        failed.insert(option.family());
+      }
+      option.is_over_budget = true;
+    }
+    return std::nullopt;
+  }
+
+  Trial judged(const Option& option, Attempt attempt) const {
+    schedule(attempt.program);
+    const bool fits = budgets_.admit(attempt.program);
+    const double seconds = predicted_seconds(attempt.program);
+    return {&option, std::move(attempt), fits, seconds};
   }
 
   // Those that fit by their time, then the others by how far they are over.
@@ -112,28 +146,65 @@ class Planner {
     return {!trial.fits, trial.fits ? trial.seconds : budgets_.fullness(trial.attempt.program)};
   }
 
-  std::string explain(const Trial& chosen, const std::vector<Trial>& trials) const {
-    const size_t idle = backend_.devices().size() - chosen.candidate.grid.devices.size();
-    std::string line = "The work runs " + chosen.candidate.describe();
+  std::string explain(const Trial& chosen) const {
+    constexpr int kMostRivals = 3;
+    const int rank = spatial_rank(graph_);
+    const Candidate& candidate = chosen.option->candidate;
+    const size_t idle = backend_.devices().size() - candidate.grid.devices.size();
+    std::string line = "The work runs " + candidate.describe(rank);
     if (idle > 0) line += text(", leaving {} idle", idle);
-    if (trials.size() == 1)
-      return line + (idle > 0 ? ": there are no more samples in a batch. --strategy auto also splits rows." : ".");
-    line += text(": predicted {}, against", format_duration(chosen.seconds));
-    for (const Trial& other : trials) {
-      if (&other == &chosen) continue;
-      line += text(" {} {}{},", format_duration(other.seconds), other.candidate.describe(),
-                   other.fits ? "" : " (over the budget)");
+    if (idle > 0 && options_.strategy == Strategy::data)
+      return line + ": there are no more samples in a batch. --strategy auto also splits the images.";
+    std::set<std::string> named{candidate.describe(rank)};
+    std::string rivals;
+    for (const Option& other : ranked_) {
+      if (std::ssize(named) > kMostRivals || !named.insert(other.candidate.describe(rank)).second) continue;
+      rivals += text(" {} {}{},", format_duration(other.estimate.seconds), other.candidate.describe(rank),
+                     other.is_over_budget ? " (over the budget)" : "");
     }
-    line.back() = '.';
-    return line;
+    if (rivals.empty()) return line + ".";
+    rivals.back() = '.';
+    return text("{}: estimated {}{}, against{}", line, format_duration(chosen.option->estimate.seconds),
+                chosen.option->is_over_budget ? " if it had the memory" : "", rivals);
+  }
+
+  void add_boxes(const Candidate& candidate, Plan& plan) const {
+    const Mesh mesh = mesh_of(candidate.grid, finished_, axes_);
+    const Counts extents = input_extents(graph_);
+    const int rank = spatial_rank(graph_);
+    plan.mesh.assign(candidate.grid.counts.begin() + kRows, candidate.grid.counts.begin() + kRows + rank);
+    for (int i = 0; i < std::ssize(candidate.grid.devices); ++i) {
+      DevicePlan& device = plan.devices[candidate.grid.devices[i]];
+      const Cell cell = candidate.grid.cell_of(i);
+      for (int direction = 0; direction <= rank; ++direction) {
+        device.box.push_back(candidate.strategy == Strategy::layers
+                                 ? Range{0, extents[direction]}
+                                 : cut(mesh.edges[direction], cell[direction], extents[direction]));
+      }
+      if (!device.tile.empty()) device.tile.resize(rank + 1);
+    }
   }
 
   const Graph& graph_;
   Graph fused_;
+  Graph finished_;
+  GraphAxes axes_;
   Backend& backend_;
   const PlanOptions& options_;
   Budgets budgets_;
+  std::vector<Option> ranked_;  // The fastest first.
 };
+
+void count_tiles(const Tiles& tiles, DevicePlan& device) {
+  for (size_t body = 0; body < tiles.bodies.size(); ++body) {
+    const TileWork work = work_of(tiles.bodies[body]);
+    device.flops += work.flops * static_cast<double>(tiles.tiles_of(body));
+    device.moved_bytes += work.moved_bytes * tiles.tiles_of(body);
+  }
+  if (cell_count(tiles.counts()) <= device.tiles) return;
+  device.tiles = cell_count(tiles.counts());
+  device.tile.assign(tiles.shape.begin(), tiles.shape.end());
+}
 
 void count_traffic(const Program& program, const Instruction& instruction, std::vector<DevicePlan>& devices) {
   const int64_t bytes = transferred_bytes(instruction);
@@ -171,25 +242,6 @@ void count_host_work(const Program& program, std::vector<DevicePlan>& devices) {
 
 }  // namespace
 
-Graph fuse_for_planning(const Graph& graph, const Backend& backend) {
-  return fuse_formulas(recompute_cheap_values(fuse(graph, backend)));
-}
-
-Budgets budgets_for(const Backend& backend, const PlanOptions& options) {
-  const std::vector<DeviceInfo>& devices = backend.devices();
-  // Under a launcher the figures are for each process's own devices.
-  const size_t own = std::ranges::count(devices, 0, &DeviceInfo::rank);
-  const size_t given = options.memory.size();
-  if (given > 1 && given != devices.size() && given != own) {
-    fail("--memory has {} sizes for {} devices. Give one for all, or one for each.", given, devices.size());
-  }
-  Budgets budgets{.host_bytes = options.host_memory.value_or(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2)};
-  for (size_t device = 0; device < devices.size(); ++device) {
-    budgets.devices.push_back(given == 0 ? devices[device].memory_bytes / 10 * 9 : options.memory[device % given]);
-  }
-  return budgets;
-}
-
 Plan seal(Attempt attempt, const Budgets& budgets) {
   Program& program = attempt.program;
   verify(program);
@@ -203,7 +255,11 @@ Plan seal(Attempt attempt, const Budgets& budgets) {
   for (const Instruction& instruction : program.instructions) {
     if (const auto* launch = instruction.as<Launch>()) plan.devices[instruction.device].flops += launch->flops;
     count_traffic(program, instruction, plan.devices);
-    count_moved_bytes(program, instruction, plan.devices);
+    if (const auto* loop = instruction.as<Loop>()) {
+      count_tiles(*loop->tiles, plan.devices[instruction.device]);
+    } else {
+      count_moved_bytes(program, instruction, plan.devices);
+    }
   }
   count_host_work(program, plan.devices);
   plan.program = std::make_shared<const Program>(std::move(program));
@@ -214,8 +270,12 @@ Plan make_plan(const Graph& graph, Backend& backend, const PlanOptions& options)
   return Planner(graph, backend, options).plan();
 }
 
-bool fits_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions& options) {
-  return std::ranges::any_of(Planner(graph, backend, options).unconstrained_trials(), &Trial::fits);
+double fullness_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions& options) {
+  return Planner(graph, backend, options).fullness_at_full_speed();
+}
+
+double estimated_slowdown(const Graph& graph, Backend& backend, const PlanOptions& options) {
+  return Planner(graph, backend, options).slowdown();
 }
 
 double predicted_seconds_alone(const Graph& graph, Backend& backend) {
@@ -231,8 +291,8 @@ void require_fit(const Plan& plan) {
     return static_cast<double>(device.planned_bytes) / static_cast<double>(device.budget_bytes + 1);
   });
   fail(
-      "this does not fit in {} on {}, even when recomputed, streamed and spilled. The least budget that would do is "
-      "--memory {}MiB. Or use more devices, a smaller batch or a smaller crop.",
+      "this does not fit in {} on {}, even in tiles and with what the disk can take. The least budget that would do "
+      "is --memory {}MiB. Or use more devices, a larger --disk, a smaller batch or a smaller crop.",
       format_bytes(worst.budget_bytes), worst.name, ceil_div(worst.planned_bytes, kMiB));
 }
 

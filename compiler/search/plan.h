@@ -10,7 +10,6 @@
 namespace ortrain {
 
 struct Program;
-class Tiling;
 
 struct DevicePlan {
   std::string name;
@@ -22,6 +21,11 @@ struct DevicePlan {
   int64_t host_calls = 0;  // Launches, replays, copies, collectives and event calls, in one run.
   double flops = 0;
   int64_t moved_bytes = 0;  // Read and written in its own memory in one run, staging included.
+  // Its part of the input, along the samples and each spatial axis. No axes if it is idle.
+  Region box;
+  // If it runs in tiles: how many its finest pass has, and their extents.
+  int64_t tiles = 0;
+  Shape tile;
 };
 
 struct Plan {
@@ -29,19 +33,21 @@ struct Plan {
   // If false, the program is the smallest that the planner found, so planned_bytes is the least budget that would do.
   bool fits = true;
   Strategy strategy = Strategy::data;  // Never automatic.
+  Shape mesh;                          // How many devices lie along each spatial axis.
   std::vector<DevicePlan> devices;
   // A line each, for the user: what was chosen and why, what is gathered, recomputed or spilled.
   std::vector<std::string> notes;
   double predicted_seconds = 0;
-  // Set if a run goes tile by tile. The program is then that of the fullest round of tiles.
-  std::shared_ptr<const Tiling> tiling;
 };
 
 // Plans for the back end's devices, in its precision. Inputs and outputs keep their types.
 Plan make_plan(const Graph& graph, Backend& backend, const PlanOptions& options);
 
-// Whether some way of sharing out the work fits with nothing recomputed, streamed, spilled or tiled.
-bool fits_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions& options);
+// The largest share of its budget that a device would take with nothing recomputed or tiled, in the leanest way of
+// sharing out the work. It is exact near 1, and else an estimate.
+double fullness_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions& options);
+// About how many times longer a run takes within the budgets than with none; infinite if it does not fit.
+double estimated_slowdown(const Graph& graph, Backend& backend, const PlanOptions& options);
 
 // The predicted time of a run on the first device alone, if that had all the memory it needed.
 double predicted_seconds_alone(const Graph& graph, Backend& backend);

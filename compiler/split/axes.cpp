@@ -1,7 +1,6 @@
 #include "compiler/split/axes.h"
 
 #include <algorithm>
-#include <map>
 
 namespace ortrain {
 namespace {
@@ -20,17 +19,6 @@ bool assign(Axes& axes, int direction, int axis, const Shape& extents) {
 int axis_following(const AxisLinks& links, int domain_axis) {
   const auto found = std::ranges::find(links, domain_axis);
   return domain_axis == kNoAxis || found == links.end() ? kNoAxis : static_cast<int>(found - links.begin());
-}
-
-Axes declared_axes(const Value& value) {
-  Axes axes = kNoAxes;
-  const Shape& shape = value.type.shape;
-  assign(axes, kSamples, value.batch_axis, shape);
-  for (int direction = kRows; direction < kDirectionCount && value.row_axis != kNoAxis; ++direction) {
-    const int axis = value.row_axis + direction - kRows;
-    if (direction == kRows || axis + 1 < std::ssize(shape)) assign(axes, direction, axis, shape);
-  }
-  return axes;
 }
 
 // The node learns its axes from its operands, and passes them on to those that are computed.
@@ -56,15 +44,30 @@ bool exchange_axes(const Graph& graph, const Node& node, NodeSpace& space, std::
 
 }  // namespace
 
+Axes declared_axes(const Value& value) {
+  Axes axes = kNoAxes;
+  const Shape& shape = value.type.shape;
+  assign(axes, kSamples, value.batch_axis, shape);
+  for (int direction = kRows; direction < kDirectionCount && value.row_axis != kNoAxis; ++direction) {
+    const int axis = value.row_axis + direction - kRows;
+    if (direction == kRows || axis + 1 < std::ssize(shape)) assign(axes, direction, axis, shape);
+  }
+  return axes;
+}
+
 bool NodeSpace::reduces(int output, int direction) const {
   return axes[direction] != kNoAxis && axis_following(domain.outputs[output], axes[direction]) == kNoAxis;
 }
 
-bool NodeSpace::reduces(int direction) const {
-  for (int output = 0; output < std::ssize(domain.outputs); ++output) {
+bool NodeSpace::is_sum(int output) const {
+  for (int direction = 0; direction < kDirectionCount; ++direction) {
     if (reduces(output, direction)) return true;
   }
   return false;
+}
+
+bool NodeSpace::is_spatial() const {
+  return std::any_of(axes.begin() + kRows, axes.end(), [](int axis) { return axis != kNoAxis; });
 }
 
 bool GraphAxes::gathers(const Graph& graph, int node, int input, int direction) const {
@@ -94,27 +97,6 @@ GraphAxes trace_axes(const Graph& graph) {
     }
   }
   return result;
-}
-
-void widen_to_needs(const Graph& graph, const GraphAxes& axes, const std::vector<int>& nodes,
-                    std::vector<Part>& parts) {
-  std::map<ValueId, Region> needed;
-  for (size_t i = nodes.size(); i-- > 0;) {
-    const Node& node = graph.nodes[nodes[i]];
-    const NodeSpace& space = axes.nodes[nodes[i]];
-    for (int output = 0; output < std::ssize(node.outputs); ++output) {
-      const auto need = needed.find(node.outputs[output]);
-      if (need == needed.end()) continue;
-      const Region part = part_writing(space.signature, space.domain, output, need->second);
-      parts[i] = parts[i] ? bounding_box(*parts[i], part) : part;
-    }
-    for (int input = 0; parts[i] && input < std::ssize(node.inputs); ++input) {
-      const Region region = space.reads(input, *parts[i]);
-      if (is_empty(region)) continue;
-      Region& need = needed.try_emplace(node.inputs[input], region).first->second;
-      need = bounding_box(need, region);
-    }
-  }
 }
 
 }  // namespace ortrain

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <optional>
 #include <vector>
 
 #include "runtime/graph.h"
@@ -17,6 +16,9 @@ inline constexpr int kDirectionCount = 4;
 // For each direction, the axis that runs in it, or kNoAxis. Axes of extent 1 run in none.
 using Axes = std::array<int, kDirectionCount>;
 
+// Those of an input; any other value has none of its own.
+Axes declared_axes(const Value& value);
+
 // All that the planner needs to know of how a node splits.
 struct NodeSpace {
   OpPtr op;
@@ -26,9 +28,11 @@ struct NodeSpace {
 
   Region reads(int input, const Region& part) const { return op->reads(signature, domain, input, part); }
   Region writes(int output, const Region& part) const { return ortrain::writes(signature, domain, output, part); }
-  // Whether cutting in the direction leaves the output, or any output, with partial results.
+  // Whether cutting in the direction, or in any, leaves the output with partial results.
   bool reduces(int output, int direction) const;
-  bool reduces(int direction) const;
+  bool is_sum(int output) const;
+  // Whether the node has an axis in any spatial direction.
+  bool is_spatial() const;
 };
 
 struct GraphAxes {
@@ -40,10 +44,5 @@ struct GraphAxes {
 };
 
 GraphAxes trace_axes(const Graph& graph);
-
-// Given the parts that some of `nodes` must compute, widens all their parts until each also computes what the later
-// ones read of it. An absent part is no work.
-using Part = std::optional<Region>;
-void widen_to_needs(const Graph& graph, const GraphAxes& axes, const std::vector<int>& nodes, std::vector<Part>& parts);
 
 }  // namespace ortrain

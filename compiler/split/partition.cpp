@@ -17,8 +17,8 @@ std::vector<double> cuts_for(const std::vector<double>& shares) {
   return cuts;
 }
 
-// Moves the cuts onto the rows of the coarsest level that keeps the balance. All finer levels are then cut at the same
-// places, so pooling and upsampling need no neighbour's rows.
+// Moves the cuts onto the pixels of the coarsest level that keeps the balance. All finer levels are then cut at the
+// same places, so pooling and upsampling need no halo.
 std::vector<double> aligned(const std::vector<double>& cuts, const std::set<int64_t>& extents) {
   constexpr double kImbalance = 0.04;
   for (int64_t extent : extents) {
@@ -32,51 +32,6 @@ std::vector<double> aligned(const std::vector<double>& cuts, const std::set<int6
   }
   return cuts;
 }
-
-class Cutter {
- public:
-  Cutter(const GraphAxes& axes, const Grid& grid) : grid_(grid) {
-    std::vector<double> groups(grid.devices.size() / grid.bands);
-    std::vector<double> bands(grid.bands);
-    for (size_t i = 0; i < grid.devices.size(); ++i) {
-      groups[i / grid.bands] += grid.shares[i];
-      bands[i % grid.bands] += grid.shares[i];
-    }
-    std::set<int64_t> row_extents;
-    for (const NodeSpace& space : axes.nodes) {
-      if (space.axes[kRows] != kNoAxis) row_extents.insert(space.domain.extents[space.axes[kRows]]);
-    }
-    sample_cuts_ = cuts_for(groups);
-    row_cuts_ = aligned(cuts_for(bands), row_extents);
-  }
-
-  std::vector<Share> shares(const NodeSpace& space) const {
-    int rows = space.axes[kRows];
-    if (rows != kNoAxis && space.domain.extents[rows] < grid_.bands &&
-        space.op->flops(space.signature) < grid_.replicate_below_flops) {
-      rows = kNoAxis;
-    }
-    std::vector<Share> result;
-    for (int i = 0; i < std::ssize(grid_.devices); ++i) {
-      Region part = whole(space.domain.extents);
-      cut(part, space.axes[kSamples], sample_cuts_, i / grid_.bands);
-      cut(part, rows, row_cuts_, i % grid_.bands);
-      result.push_back({grid_.devices[i], std::move(part)});
-    }
-    return result;
-  }
-
- private:
-  static void cut(Region& part, int axis, const std::vector<double>& cuts, int index) {
-    if (axis == kNoAxis) return;
-    const auto extent = static_cast<double>(part[axis].end);
-    part[axis] = {std::llround(cuts[index] * extent), std::llround(cuts[index + 1] * extent)};
-  }
-
-  const Grid& grid_;
-  std::vector<double> sample_cuts_;
-  std::vector<double> row_cuts_;
-};
 
 std::optional<int> lookup(const std::map<std::string, int>& owners, const std::string& name) {
   const auto found = owners.find(name);
@@ -103,18 +58,81 @@ std::optional<int> owner_of_update(const Graph& graph, const Node& node, const O
 
 }  // namespace
 
-Placement partition(const Graph& graph, const GraphAxes& axes, const Grid& grid, const Owners& owners) {
-  const Cutter cutter(axes, grid);
-  Placement placement{.homes = std::vector<std::vector<int>>(graph.values.size())};
+Cell Grid::cell_of(int64_t position) const {
+  Counts blocks{};
+  std::ranges::transform(counts, block, blocks.begin(), std::divides());
+  const Cell corner = cell_at(blocks, position / cell_count(block));
+  Cell cell = cell_at(block, position % cell_count(block));
+  for (int direction = 0; direction < kDirectionCount; ++direction)
+    cell[direction] += corner[direction] * block[direction];
+  return cell;
+}
+
+Counts input_extents(const Graph& graph) {
+  Counts extents = kUncut;
+  for (const Value& value : graph.values) {
+    const Axes axes = declared_axes(value);
+    for (int direction = 0; direction < kDirectionCount; ++direction) {
+      if (axes[direction] != kNoAxis)
+        extents[direction] = std::max(extents[direction], value.type.shape[axes[direction]]);
+    }
+  }
+  return extents;
+}
+
+Mesh mesh_of(const Grid& grid, const Graph& graph, const GraphAxes& axes) {
+  const Counts extents = input_extents(graph);
+  Mesh mesh;
+  for (int direction = 0; direction < kDirectionCount; ++direction) {
+    std::vector<double> shares(grid.counts[direction]);
+    for (int i = 0; i < std::ssize(grid.devices); ++i) shares[grid.cell_of(i)[direction]] += grid.shares[i];
+    std::set<int64_t> levels;
+    for (const NodeSpace& space : axes.nodes) {
+      if (direction != kSamples && space.axes[direction] != kNoAxis)
+        levels.insert(space.domain.extents[space.axes[direction]]);
+    }
+    // A network that enlarges its input may have more to share out than the input shows.
+    const int64_t extent = extents[direction] * ceil_div(grid.counts[direction], extents[direction]);
+    mesh.edges[direction].clear();
+    for (double at : aligned(cuts_for(shares), levels))
+      mesh.edges[direction].push_back(std::llround(at * static_cast<double>(extent)));
+  }
+  return mesh;
+}
+
+Region part_in(const Grid& grid, const Mesh& mesh, const Cell& cell, const NodeSpace& space) {
+  Region part = cut(mesh, cell, space);
+  for (int direction = kRows; direction < kDirectionCount; ++direction) {
+    const int axis = space.axes[direction];
+    if (axis != kNoAxis && space.domain.extents[axis] < grid.counts[direction] &&
+        space.op->flops(space.signature) < grid.replicate_below_flops) {
+      part[axis] = {0, space.domain.extents[axis]};
+    }
+  }
+  return part;
+}
+
+std::vector<std::optional<int>> owners_of_nodes(const Graph& graph, const Owners& owners) {
+  std::vector<std::optional<int>> result;
   std::vector<std::optional<int>> made_on(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    result.push_back(node.phase == Phase::update ? owner_of_update(graph, node, owners, made_on)
+                                                 : lookup(owners.layers, node.layer));
+    for (ValueId output : node.outputs) made_on[output] = result.back();
+  }
+  return result;
+}
+
+Placement partition(const Graph& graph, const GraphAxes& axes, const Grid& grid, const Owners& owners) {
+  const Mesh mesh = mesh_of(grid, graph, axes);
+  const std::vector<std::optional<int>> owner_of = owners_of_nodes(graph, owners);
+  Placement placement{.homes = std::vector<std::vector<int>>(graph.values.size())};
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
-    const Node& node = graph.nodes[index];
-    const std::optional<int> owner =
-        node.phase == Phase::update ? owner_of_update(graph, node, owners, made_on) : lookup(owners.layers, node.layer);
     const NodeSpace& space = axes.nodes[index];
-    placement.shares.push_back(owner ? std::vector<Share>{{*owner, whole(space.domain.extents)}}
-                                     : cutter.shares(space));
-    for (ValueId output : node.outputs) made_on[output] = owner;
+    std::vector<Share>& shares = placement.shares.emplace_back();
+    if (owner_of[index]) shares.push_back({*owner_of[index], whole(space.domain.extents)});
+    for (int i = 0; !owner_of[index] && i < std::ssize(grid.devices); ++i)
+      shares.push_back({grid.devices[i], part_in(grid, mesh, grid.cell_of(i), space)});
   }
   for (size_t id = 0; id < graph.values.size(); ++id) {
     if (graph.values[id].kind != ValueKind::variable) continue;
@@ -130,8 +148,8 @@ std::vector<std::string> gathering_layers(const Graph& graph, const GraphAxes& a
     const Node& node = graph.nodes[index];
     bool gathers = false;
     for (int input = 0; input < std::ssize(node.inputs); ++input) {
-      gathers |= grid.bands > 1 && axes.gathers(graph, index, input, kRows);
-      gathers |= grid.bands < std::ssize(grid.devices) && axes.gathers(graph, index, input, kSamples);
+      for (int direction = 0; direction < kDirectionCount; ++direction)
+        gathers |= grid.counts[direction] > 1 && axes.gathers(graph, index, input, direction);
     }
     if (gathers && (layers.empty() || layers.back() != node.layer)) layers.push_back(node.layer);
   }

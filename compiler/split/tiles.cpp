@@ -1,213 +1,215 @@
 #include "compiler/split/tiles.h"
 
 #include <algorithm>
-#include <numeric>
-
-#include "compiler/graph/precision.h"
-#include "compiler/program/assign_memory.h"
-#include "compiler/program/schedule.h"
-#include "runtime/error.h"
+#include <cmath>
 
 namespace ortrain {
 namespace {
 
-constexpr int64_t kLeastSide = 16;
-
-// Round sides, so that tiles begin where pooling windows and the files' own tiles do.
-std::vector<int64_t> sides_up_to(int64_t longest) {
-  std::vector<int64_t> sides{kLeastSide};
-  while (sides.back() < longest) {
-    const int64_t side = sides.back();
-    sides.push_back(round_up(side + side / 8, side >= 1024 ? 256 : (side >= 128 ? 64 : 16)));
-  }
-  return sides;
+Range hull(Range a, Range b) {
+  if (a.empty() || b.empty()) return a.empty() ? b : a;
+  return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
 }
 
-bool reduces_any(const NodeSpace& space) {
-  for (int direction = 0; direction < kDirectionCount; ++direction) {
-    if (space.reduces(direction)) return true;
-  }
-  return false;
-}
+int64_t extent_along(const Shape& shape, int axis) { return axis == kNoAxis ? 1 : shape[axis]; }
 
 }  // namespace
 
-std::string Tiling::result_name(ValueId value) { return text("reduction {} over all tiles", value); }
-
-Tiling::Tiling(Graph graph, Budgets budgets)
-    : graph_(std::move(graph)), axes_(trace_axes(graph_)), budgets_(std::move(budgets)), extents_(kDirectionCount, 1) {
-  for (size_t value = 0; value < graph_.values.size(); ++value) {
-    for (int direction = 0; direction < kDirectionCount && graph_.values[value].kind == ValueKind::input; ++direction) {
-      const int axis = axes_.values[value][direction];
-      if (axis != kNoAxis) extents_[direction] = std::max(extents_[direction], graph_.values[value].type.shape[axis]);
-    }
-  }
-  divide_into_passes();
+Staging in_core(const Graph& graph) {
+  return {one_node_a_pass(graph), std::vector<bool>(graph.values.size()),
+          std::vector(graph.values.size(), Tier::device)};
 }
 
-// A reduction runs in the first pass after all those that it depends on.
-void Tiling::divide_into_passes() {
-  std::vector<size_t> known_from(graph_.values.size());
-  for (int index = 0; index < std::ssize(graph_.nodes); ++index) {
-    size_t pass = 0;
-    for (ValueId input : graph_.nodes[index].inputs) pass = std::max(pass, known_from[input]);
-    if (reduces_any(axes_.nodes[index])) {
-      passes_.resize(std::max(passes_.size(), pass + 1), {.reduces = true});
-      passes_[pass++].sinks.push_back(index);
-    }
-    for (ValueId output : graph_.nodes[index].outputs) known_from[output] = pass;
-  }
-  Graph graph = graph_;
-  for (Pass& pass : passes_) {
-    pass.graph = graph;
-    pass.graph.outputs.clear();
-    for (int sink : pass.sinks) {
-      for (ValueId value : graph.nodes[sink].outputs) {
-        pass.graph.outputs.push_back({result_name(value), value});
-        graph.values[value].kind = ValueKind::input;
-        graph.values[value].name = result_name(value);
-      }
+Tiling::Tiling(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Pass& pass, int device)
+    : graph_(graph), axes_(axes), pass_(pass), parts_(pass.nodes.size()) {
+  for (int place = 0; place < size(); ++place) {
+    for (ValueId input : node(place).inputs) slots_[add_slot(input)].last_reader = place;
+    for (int output = 0; output < std::ssize(node(place).outputs); ++output) {
+      const int slot = add_slot(node(place).outputs[output]);
+      slots_[slot] = {slots_[slot].value, place, output, !space(place).is_sum(output)};
     }
   }
-  const Uses uses(graph_);
-  Pass& last = passes_.emplace_back(Pass{graph});
-  for (const Output& output : graph.outputs) {
-    if (graph.values[output.value].kind == ValueKind::computed) last.sinks.push_back(uses.producer[output.value]);
+  for (ValueId result : pass.results) {
+    Slot& slot = slots_[slot_of(result)];
+    slot.is_result = true;
+    const std::vector<Share>& shares = placement.shares[pass.nodes[slot.place]];
+    const auto share = std::ranges::find(shares, device, &Share::device);
+    if (share != shares.end() && !is_empty(share->part)) parts_[slot.place] = share->part;
+  }
+  measure();
+}
+
+int Tiling::add_slot(ValueId value) {
+  const auto [entry, is_new] = slot_of_.try_emplace(value, static_cast<int>(slots_.size()));
+  if (is_new) slots_.push_back({value});
+  return entry->second;
+}
+
+void Tiling::measure() {
+  for (int place = 0; place < size(); ++place) {
+    has_work_ |= !parts_[place].empty();
+    for (int direction = 0; direction < kDirectionCount && !parts_[place].empty(); ++direction) {
+      const int axis = space(place).axes[direction];
+      if (extent_along(space(place).domain.extents, axis) <= whole_[direction]) continue;
+      whole_[direction] = space(place).domain.extents[axis];
+      ranges_[direction] = parts_[place][axis];
+    }
+  }
+  // Winograd's tiles repeat every four pixels.
+  std::fill(periods_.begin() + kRows, periods_.end(), 4);
+  for (int place = 0; place < size(); ++place) {
+    for (int direction = kRows; direction < kDirectionCount; ++direction) {
+      const int axis = space(place).axes[direction];
+      if (axis == kNoAxis) continue;
+      const double ratio = static_cast<double>(whole_[direction]) / space(place).domain.extents[axis];
+      periods_[direction] = std::max<int64_t>(periods_[direction], std::exp2(std::round(std::log2(ratio))));
+    }
   }
 }
 
-Shape Tiling::tile_shape(int64_t side) const {
-  Shape shape;
-  for (int64_t extent : extents_) shape.push_back(shape.empty() ? 1 : std::min(side, extent));
-  return shape;
+bool Tiling::is_fed(ValueId value) const {
+  return graph_.values[value].kind == ValueKind::input &&
+         std::ranges::count(axes_.values[value], kNoAxis) < kDirectionCount;
 }
 
-std::vector<Tiling::Tile> Tiling::tiles(int64_t side) const {
-  const Shape shape = tile_shape(side);
-  std::vector<Tile> result{{}};
+Counts Tiling::extents() const {
+  Counts result{};
+  std::ranges::transform(ranges_, result.begin(), &Range::size);
+  return result;
+}
+
+// The outermost tiles reach to the ends of the axis, since other results' parts may stand out a little.
+Mesh Tiling::mesh(const Counts& tile_shape) const {
+  Mesh result;
   for (int direction = 0; direction < kDirectionCount; ++direction) {
-    std::vector<Tile> longer;
-    for (const Tile& tile : result) {
-      for (int64_t begin = 0; begin < extents_[direction]; begin += shape[direction]) {
-        longer.push_back(tile);
-        longer.back().push_back({begin, std::min(begin + shape[direction], extents_[direction])});
-      }
-    }
-    result = std::move(longer);
+    Edges& edges = result.edges[direction] = {0};
+    const auto [begin, end] = ranges_[direction];
+    for (int64_t edge = begin + tile_shape[direction]; edge < end; edge += tile_shape[direction]) edges.push_back(edge);
+    edges.push_back(whole_[direction]);
   }
   return result;
 }
 
-// A node with no axis in some direction belongs to the first tiles in that direction.
-Part Tiling::owned_part(int node, const Tile& tile) const {
-  const NodeSpace& space = axes_.nodes[node];
-  Region part = whole(space.domain.extents);
-  for (int direction = 0; direction < kDirectionCount; ++direction) {
-    const int axis = space.axes[direction];
-    if (axis == kNoAxis && tile[direction].begin > 0) return std::nullopt;
-    if (axis == kNoAxis) continue;
-    const int64_t extent = part[axis].end;
-    part[axis] = {tile[direction].begin * extent / extents_[direction],
-                  tile[direction].end * extent / extents_[direction]};
-  }
-  return is_empty(part) ? std::nullopt : Part(part);
+int64_t Tiling::factor_of(const Slot& slot, int direction) const {
+  const NodeSpace& maker = space(slot.place);
+  const int own = axes_.values[slot.value][direction];
+  const int axis = maker.axes[direction];
+  if (own == kNoAxis || axis == kNoAxis || maker.domain.outputs[slot.output][own] != axis) return 0;
+  return graph_.values[slot.value].type.shape[own] / maker.domain.extents[axis];
 }
 
-Tiling::Round Tiling::compile(const Pass& pass, const std::vector<Tile>& tiles, Backend& backend) const {
-  const Graph& graph = pass.graph;
-  std::vector<int> devices(backend.devices().size());
-  std::iota(devices.begin(), devices.end(), 0);
-  // Reductions of earlier passes have become inputs, so their nodes are left out.
-  std::vector<int> nodes;
-  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
-    if (graph.values[graph.nodes[index].outputs[0]].kind == ValueKind::computed) nodes.push_back(index);
+// A part that is one position thick in every other direction.
+Region Tiling::line(int place, int direction, Range range) const {
+  Region part(space(place).domain.extents.size(), {0, 1});
+  part[space(place).axes[direction]] = range;
+  return part;
+}
+
+Slice Tiling::slice(int direction, const Edges& edges, int64_t position) const {
+  Slice result{std::vector<Range>(size()), std::vector<Range>(size()), std::vector<std::vector<Range>>(size()),
+               std::vector<Range>(slots_.size())};
+  for (int place = size() - 1; place >= 0; --place) {
+    const NodeSpace& own = space(place);
+    const int axis = own.axes[direction];
+    const int64_t extent = extent_along(own.domain.extents, axis);
+    if (std::ranges::count(own.domain.extents, 0) > 0) continue;
+    if (!parts_[place].empty()) {
+      // A node with no axis in the direction belongs to the first tiles.
+      result.owned[place] = axis == kNoAxis ? Range{0, position == 0 ? 1 : 0}
+                                            : intersect(cut(edges, position, extent), parts_[place][axis]);
+    }
+    Range& computed = result.computed[place] = result.owned[place];
+    for (ValueId output : node(place).outputs) {
+      const int slot = slot_of(output);
+      const Range needed = result.needed[slot];
+      if (!slots_[slot].is_made || needed.empty()) continue;
+      const int64_t factor = factor_of(slots_[slot], direction);
+      computed = hull(computed, factor == 0 ? Range{0, extent}
+                                            : Range{floor_div(needed.begin, factor), ceil_div(needed.end, factor)});
+    }
+    for (int input = 0; input < std::ssize(node(place).inputs) && !computed.empty(); ++input) {
+      const ValueId value = node(place).inputs[input];
+      const int along = axes_.values[value][direction];
+      const bool is_cut = along != kNoAxis && !axes_.gathers(graph_, pass_.nodes[place], input, direction);
+      const Range read = is_cut ? own.reads(input, line(place, direction, computed))[along]
+                                : Range{0, extent_along(graph_.values[value].type.shape, along)};
+      result.reads[place].push_back(read);
+      Range& needed = result.needed[slot_of(value)];
+      needed = hull(needed, read);
+    }
   }
-  Round round;
-  Placement placement{std::vector<std::vector<Share>>(graph.nodes.size()), {graph.values.size(), devices}};
-  for (int device = 0; device < std::ssize(tiles); ++device) {
-    std::vector<Part> parts;
-    for (int node : nodes)
-      parts.push_back(std::ranges::count(pass.sinks, node) > 0 ? owned_part(node, tiles[device]) : Part());
-    for (const Output& output : graph.outputs) {
-      for (size_t i = 0; i < nodes.size(); ++i) {
-        const std::vector<ValueId>& results = graph.nodes[nodes[i]].outputs;
-        const auto position = static_cast<int>(std::ranges::find(results, output.value) - results.begin());
-        if (parts[i] && position < std::ssize(results))
-          round.owned[output.name].push_back(axes_.nodes[nodes[i]].writes(position, *parts[i]));
+  return result;
+}
+
+Shape Tiling::form(int direction, const Slice& slice) const {
+  Shape form;
+  const auto add = [&](Range range, int64_t origin) {
+    form.insert(form.end(), {range.size(), range.empty() ? 0 : range.begin - origin});
+  };
+  for (size_t slot = 0; slot < slots_.size(); ++slot) {
+    const Slot& about = slots_[slot];
+    const Range needed = slice.needed[slot];
+    add(needed, about.is_made ? slice.computed[about.place].begin * factor_of(about, direction) : needed.begin);
+  }
+  const auto add_reads = [&](int place, Range range) {
+    const NodeSpace& own = space(place);
+    const Region part = line(place, direction, range);
+    std::vector<Region> reads;
+    for (int input = 0; input < std::ssize(node(place).inputs); ++input) {
+      const ValueId value = node(place).inputs[input];
+      const ValueKind kind = graph_.values[value].kind;
+      const Region& read = reads.emplace_back(own.reads(input, part));
+      for (int axis = 0; axis < std::ssize(read); ++axis) {
+        if (own.domain.inputs[input][axis] != own.axes[direction]) continue;
+        // Weights are read where they lie, and all else from a buffer that begins at what is needed of it.
+        const bool lies_whole = kind == ValueKind::variable || kind == ValueKind::constant;
+        const int64_t held = axis == axes_.values[value][direction] ? slice.needed[slot_of(value)].begin : 0;
+        add(read[axis], lies_whole ? read[axis].begin : held);
       }
-      const bool is_first_tile = origin_of(tiles[device]) == Shape(kDirectionCount, 0);
-      if (is_first_tile && graph.values[output.value].kind != ValueKind::computed)
-        round.owned[output.name] = {whole(graph.shape(output.value))};
     }
-    widen_to_needs(graph, axes_, nodes, parts);
-    for (size_t i = 0; i < nodes.size(); ++i) {
-      if (parts[i]) placement.shares[nodes[i]].push_back({device, *parts[i]});
-    }
+    std::ranges::copy(own.op->local_form(part, reads), std::back_inserter(form));
+  };
+  for (int place = 0; place < size(); ++place) {
+    const Range owned = slice.owned[place];
+    const Range computed = slice.computed[place];
+    add(computed, computed.begin);
+    add(owned, computed.begin);
+    if (space(place).axes[direction] == kNoAxis || computed.empty()) continue;
+    add_reads(place, computed);
+    if (!owned.empty() && owned != computed) add_reads(place, owned);
   }
-  const LoweringOptions options{false, frugal_workspace(static_cast<double>(std::ranges::min(budgets_.devices)))};
-  Attempt attempt{lower(graph, axes_, placement, one_node_a_stage(graph), backend, options)};
-  share_buffers(attempt.program);
-  assign_memory(attempt.program);
-  schedule(attempt.program);
-  round.plan = seal(std::move(attempt), budgets_);
-  return round;
+  return form;
 }
 
-// Tiles from the middle of the image have margins all round, and so take the most.
-Plan Tiling::probe(int64_t side, Backend& backend) const {
-  const Shape shape = tile_shape(side);
-  Tile middle;
-  int64_t count = 1;
+std::optional<Region> Tiling::box(const Tile& tile, int place, std::vector<Range> Slice::* ranges) const {
+  Region part = whole(space(place).domain.extents);
   for (int direction = 0; direction < kDirectionCount; ++direction) {
-    const int64_t across = ceil_div(extents_[direction], shape[direction]);
-    const int64_t begin = direction == kSamples ? 0 : (across - 1) / 2 * shape[direction];
-    middle.push_back({begin, begin + shape[direction]});
-    count *= across;
+    const Range range = (tile[direction]->*ranges)[place];
+    if (range.empty()) return std::nullopt;
+    if (const int axis = space(place).axes[direction]; axis != kNoAxis) part[axis] = range;
   }
-  const int64_t devices = std::ssize(backend.devices());
-  const auto rounds = static_cast<double>(ceil_div(count, devices));
-  std::optional<Plan> fullest;
-  double seconds = 0;
-  double flops = 0;
-  for (const Pass& pass : passes_) {
-    Plan plan = compile(pass, std::vector(std::min(count, devices), middle), backend).plan;
-    seconds += rounds * plan.predicted_seconds;
-    flops += rounds * plan.devices[0].flops;
-    if (!fullest || budgets_.fullness(*plan.program) > budgets_.fullness(*fullest->program)) fullest = std::move(plan);
-  }
-  fullest->predicted_seconds = seconds;
-  for (DevicePlan& device : fullest->devices) device.flops = device.flops > 0 ? flops : 0;
-  Shape spatial(shape.begin() + 1, shape.end());
-  while (spatial.size() > 1 && spatial.back() == 1) spatial.pop_back();
-  fullest->notes = {
-      text("To fit, the work runs in {} tiles of {} with exact margins{}.", count, to_string(spatial),
-           passes_.size() > 1 ? text(", in {} passes for the sums over whole images", passes_.size()) : "")};
-  return *fullest;
+  return part;
 }
 
-std::optional<Plan> Tiling::plan(const Graph& fused, Backend& backend, const Budgets& budgets) {
-  const auto is_computed = [&](const Output& output) { return fused.values[output.value].kind == ValueKind::computed; };
-  const auto is_forward = [](const Node& node) { return node.phase == Phase::forward; };
-  if (!fused.assignments.empty() || !std::ranges::all_of(fused.outputs, is_computed) ||
-      !std::ranges::all_of(fused.nodes, is_forward)) {
-    return std::nullopt;
+std::optional<Region> Tiling::needed(const Tile& tile, int slot) const {
+  const ValueId value = slots_[slot].value;
+  Region region = whole(graph_.values[value].type.shape);
+  for (int direction = 0; direction < kDirectionCount; ++direction) {
+    const Range range = tile[direction]->needed[slot];
+    if (range.empty()) return std::nullopt;
+    if (const int axis = axes_.values[value][direction]; axis != kNoAxis) region[axis] = range;
   }
-  Tiling tiling(narrow_activations(fused, backend.options().precision), budgets);
-  if (tiling.extents_[kRows] == 1) return std::nullopt;
+  return is_empty(region) ? std::nullopt : std::optional(region);
+}
 
-  const std::vector<int64_t> sides = sides_up_to(*std::max_element(tiling.extents_.begin() + 1, tiling.extents_.end()));
-  const auto too_large =
-      std::ranges::partition_point(sides, [&](int64_t side) { return tiling.probe(side, backend).fits; });
-  tiling.side_ = too_large == sides.begin() ? sides[0] : too_large[-1];
-  Plan plan = tiling.probe(tiling.side_, backend);
-  plan.strategy = Strategy::spatial;
-  // The fullest round may be a pass for statistics, but callers must see the graph's own outputs.
-  Program shown = *plan.program;
-  shown.outputs.clear();
-  for (const Output& output : fused.outputs) shown.outputs.push_back({output.name, fused.values[output.value].type});
-  plan.program = std::make_shared<const Program>(std::move(shown));
-  plan.tiling = std::make_shared<const Tiling>(std::move(tiling));
-  return plan;
+std::vector<std::optional<Region>> Tiling::needed_in_all() const {
+  std::array<Slice, kDirectionCount> slices;
+  Tile tile{};
+  for (int direction = 0; direction < kDirectionCount; ++direction)
+    tile[direction] = &(slices[direction] = slice(direction, {0, 1}, 0));
+  std::vector<std::optional<Region>> regions;
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) regions.push_back(needed(tile, slot));
+  return regions;
 }
 
 }  // namespace ortrain

@@ -1,55 +1,100 @@
-// Runs a graph that changes no variable tile by tile, so that memory follows the budget and not the image.
+// What each node of a pass computes for each tile, so that tiles have exact margins and no seams.
 #pragma once
 
-#include <optional>
+#include <map>
 
-#include "compiler/search/budget.h"
+#include "compiler/program/program.h"
+#include "compiler/split/passes.h"
 
 namespace ortrain {
 
-// Each device takes one tile at a time, and computes of every node just what the region rules say the tile needs, so
-// there are no seams. A reduction over the image, such as InstanceNorm's, is summed up on the host in a pass over all
-// tiles, and is then an input of the later passes.
+// The passes of a graph, and where values wait between them.
+struct Staging {
+  std::vector<Pass> passes;
+  std::vector<bool> stored;   // By value: results that are kept whole, other than sums.
+  std::vector<Tier> tiers;    // By value.
+  std::vector<int64_t> room;  // By device: what its tiles may take.
+};
+
+// Every node by itself and whole, with every value on its device.
+Staging in_core(const Graph& graph);
+
+// A pass along one direction, for all the tiles at one position in it. What has no axis there has the range [0, 1), or
+// an empty one. Ops treat their axes independently, so a mesh has few slices however many tiles it has.
+struct Slice {
+  // By place in the pass: what the tile answers for of a node's results, and all that it computes of the node.
+  std::vector<Range> owned;
+  std::vector<Range> computed;
+  std::vector<std::vector<Range>> reads;  // Also by input.
+  std::vector<Range> needed;              // By slot: all that is read of a value.
+};
+
+using Tile = std::array<const Slice*, kDirectionCount>;
+
+// A pass on one device.
 class Tiling {
  public:
-  // A plan with the largest tiles that fit, or else with the smallest. Its program is that of the fullest round of
-  // tiles. Nothing if the graph cannot be tiled.
-  static std::optional<Plan> plan(const Graph& fused, Backend& backend, const Budgets& budgets);
+  Tiling(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Pass& pass, int device);
+
+  const Graph& graph() const { return graph_; }
+  const GraphAxes& axes() const { return axes_; }
+  int size() const { return static_cast<int>(pass_.nodes.size()); }
+  const Node& node(int place) const { return graph_.nodes[pass_.nodes[place]]; }
+  const NodeSpace& space(int place) const { return axes_.nodes[pass_.nodes[place]]; }
+
+  // The values that the pass touches have slots.
+  struct Slot {
+    ValueId value = kNoValue;
+    int place = -1;  // Of the node that has it as an output, if any.
+    int output = 0;
+    bool is_made = false;  // Its readers take it from that node. A sum is only complete after the pass.
+    bool is_result = false;
+    int last_reader = -1;
+  };
+  const std::vector<Slot>& slots() const { return slots_; }
+  int slot_of(ValueId value) const { return slot_of_.at(value); }
+  // Whether each tile reads its own box of the value from the feed.
+  bool is_fed(ValueId value) const;
+
+  bool has_work() const { return has_work_; }
+  // The device's part of a node that has results.
+  const Region& part(int place) const { return parts_[place]; }
+
+  // Tiles are measured on the longest result in each direction: these are the extents of the device's part of it, and
+  // the steps at which windows and strides repeat.
+  Counts extents() const;
+  const Counts& periods() const { return periods_; }
+  Mesh mesh(const Counts& tile_shape) const;
+
+  Slice slice(int direction, const Edges& edges, int64_t position) const;
+  // Tiles whose slices have equal forms can run the same kernels on the same buffers.
+  Shape form(int direction, const Slice& slice) const;
+
+  // Empty or absent where there is nothing.
+  std::optional<Region> owned(const Tile& tile, int place) const { return box(tile, place, &Slice::owned); }
+  std::optional<Region> computed(const Tile& tile, int place) const { return box(tile, place, &Slice::computed); }
+  std::optional<Region> needed(const Tile& tile, int slot) const;
+  // By slot: what all the tiles together read.
+  std::vector<std::optional<Region>> needed_in_all() const;
 
  private:
-  // In the coordinates of the largest input, a range for each direction.
-  using Tile = Region;
+  int add_slot(ValueId value);
+  void measure();
+  std::optional<Region> box(const Tile& tile, int place, std::vector<Range> Slice::* ranges) const;
+  // How many positions of a made value lie at each of its node's, or 0 if the two do not run together.
+  int64_t factor_of(const Slot& slot, int direction) const;
+  Region line(int place, int direction, Range range) const;
 
-  // The nodes whose parts a pass's tiles share out, and a graph whose outputs are their results.
-  struct Pass {
-    Graph graph;
-    std::vector<int> sinks;
-    bool reduces = false;
-  };
-
-  struct Round {
-    Plan plan;
-    std::map<std::string, std::vector<Region>> owned;  // Of each output.
-  };
-
-  friend class TileRunner;
-
-  static std::string result_name(ValueId value);
-
-  Tiling(Graph graph, Budgets budgets);
-  void divide_into_passes();
-  Shape tile_shape(int64_t side) const;
-  std::vector<Tile> tiles(int64_t side) const;
-  Part owned_part(int node, const Tile& tile) const;
-  Round compile(const Pass& pass, const std::vector<Tile>& tiles, Backend& backend) const;
-  Plan probe(int64_t side, Backend& backend) const;
-
-  Graph graph_;
-  GraphAxes axes_;
-  Budgets budgets_;
-  Shape extents_;
-  std::vector<Pass> passes_;
-  int64_t side_ = 0;
+  const Graph& graph_;
+  const GraphAxes& axes_;
+  const Pass& pass_;
+  std::vector<Slot> slots_;
+  std::map<ValueId, int> slot_of_;
+  std::vector<Region> parts_;  // No axes for a node with no results.
+  bool has_work_ = false;
+  Counts whole_ = kUncut;
+  std::array<Range, kDirectionCount> ranges_{{{0, 1}, {0, 1}, {0, 1}, {0, 1}}};
+  Counts periods_ = kUncut;
 };
 
 }  // namespace ortrain

@@ -77,10 +77,13 @@ std::vector<std::string> profile_lines(const Profile& profile) {
   if (profile.step_seconds) lines.back() += text(", {} measured", format_duration(*profile.step_seconds));
   if (profile.efficiency) lines.push_back(text("parallel efficiency: {:.0f}% predicted", 100 * *profile.efficiency));
   if (profile.largest) {
-    lines.push_back(
-        text("the largest that fit with nothing recomputed, streamed or spilled: a batch of {} at this size; "
-             "an image of {} at this batch",
-             profile.largest->batch, profile.largest->size.empty() ? "no size" : to_string(profile.largest->size)));
+    const Largest& largest = *profile.largest;
+    const auto words = [](const Shape& size) { return size.empty() ? "no size" : to_string(size); };
+    lines.push_back(text("the largest at full speed: a batch of {} at this size; an image of {} at this batch",
+                         largest.batch, words(largest.size)));
+    lines.push_back(text("within {:.0f}% of full speed: an image of {}{}", 100 * (Largest::kMostSlowdown - 1),
+                         words(largest.quick_size),
+                         largest.is_quick_at_any_size ? ", the largest that was tried" : ""));
   }
   return lines;
 }
@@ -100,7 +103,9 @@ std::string profile_json(const Profile& profile) {
   json["host_bytes"] = profile.host_bytes;
   json["predicted_seconds"] = profile.plan.predicted_seconds;
   if (profile.efficiency) json["predicted_efficiency"] = *profile.efficiency;
-  if (profile.largest) json["largest"] = {{"batch", profile.largest->batch}, {"size", profile.largest->size}};
+  if (const std::optional<Largest>& largest = profile.largest)
+    json["largest"] = {
+        {"batch", largest->batch}, {"size", largest->size}, {"size_within_25_percent", largest->quick_size}};
   if (profile.step_seconds) {
     json["step_seconds"] = *profile.step_seconds;
     json["measured_host_bytes"] = *profile.measured_host_bytes;

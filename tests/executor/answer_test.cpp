@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "compiler/split/tiles.h"
+#include "compiler/program/program.h"
+#include "compiler/split/strategy.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 #include "tests/executor/disguised_backend.h"
@@ -42,6 +43,21 @@ TEST(Answer, RandomGraphsOnOneToFiveDevicesMatchThePlainEvaluation) {
   }
 }
 
+TEST(Answer, RandomGraphsOnEveryMeshMatchThePlainEvaluation) {
+  const std::array<std::vector<Shape>, 3> meshes{
+      {{{3}, {6}}, {{2, 3}, {1, 3}, {3, 2}, {2, 2}}, {{1, 3, 2}, {2, 1, 3}, {2, 2, 1}}}};
+  for (uint64_t seed = 100; seed < 130; ++seed) {
+    const Step step = random_step(seed);
+    const std::vector<Shape>& choices = meshes[spatial_rank(step.graph) - 1];
+    const Shape& mesh = choices[seed % choices.size()];
+    SCOPED_TRACE(text("seed {} on {}", seed, to_string(mesh)));
+    DisguisedBackend backend(cpu_devices(6), {.shares_host_memory = seed % 2 == 0});
+    const Plan plan = make_plan(step.graph, backend, {.mesh = mesh});
+    EXPECT_EQ(plan.mesh, mesh);
+    expect_same_outcome(outcome(step, backend, plan), plain_outcome(step));
+  }
+}
+
 TEST(Answer, RandomGraphsInSmallBudgetsMatchThePlainEvaluation) {
   int spilling = 0;
   for (uint64_t seed = 200; seed < 230; ++seed) {
@@ -51,7 +67,7 @@ TEST(Answer, RandomGraphsInSmallBudgetsMatchThePlainEvaluation) {
     const PlanOptions options{.strategy = kStrategies[seed / 3 % 4], .host_memory = 4 * kKiB};
     const Plan plan = squeezed(step.graph, backend, options, seed % 4 < 2 ? 0.3 : 0.7);
     ASSERT_TRUE(plan.fits);
-    spilling += count_of(plan, "spill") > 0 ? 1 : 0;
+    spilling += plan.devices[0].disk_bytes > 0 ? 1 : 0;
     expect_same_outcome(outcome(step, backend, plan), plain_outcome(step));
   }
   EXPECT_GT(spilling, 4);
@@ -62,11 +78,23 @@ TEST(Answer, TilesHaveNoSeamsAndKeepWholeImageStatistics) {
     const Step step =
         unet_step({.height = 136, .width = 200, .levels = 1, .train = false, .batch_statistics = batch_statistics});
     const auto backend = cpu_devices(batch_statistics ? 1 : 3);
-    const std::optional<Plan> plan = Tiling::plan(fuse_for_planning(step.graph, *backend), *backend,
-                                                  budgets_for(*backend, {.memory = {1500 * kKiB}}));
-    ASSERT_TRUE(plan && plan->fits);
-    EXPECT_EQ(plan->notes[0].find("7 passes") != std::string::npos, batch_statistics) << plan->notes[0];
-    expect_same_outcome(outcome(step, *backend, *plan), outcome(step, 1, {}));
+    const Plan plan = make_plan(step.graph, *backend, {.memory = {400 * kKiB}, .disk = 0});
+    ASSERT_TRUE(plan.fits);
+    EXPECT_GT(plan.devices[0].tiles, 3);
+    expect_same_outcome(outcome(step, *backend, plan), outcome(step, 1, {}));
+  }
+}
+
+TEST(Answer, TrainingInTilesSpillsNothingAndCountsEachPixelOnce) {
+  for (const bool batch_statistics : {false, true}) {
+    const Step step =
+        unet_step({.batch = 1, .height = 120, .width = 152, .levels = 1, .batch_statistics = batch_statistics});
+    const auto backend = cpu_devices(batch_statistics ? 1 : 2);
+    const Plan plan = make_plan(step.graph, *backend, {.memory = {700 * kKiB}, .disk = 0});
+    ASSERT_TRUE(plan.fits);
+    EXPECT_GT(plan.devices[0].tiles, 3);
+    EXPECT_EQ(plan.devices[0].disk_bytes, 0);
+    expect_same_outcome(outcome(step, *backend, plan), outcome(step, 1, {}), 2e-3);
   }
 }
 

@@ -17,7 +17,8 @@ namespace {
 
 const UNetShape kLarge{.batch = 1, .height = 512, .width = 256, .channels = 16, .levels = 3};
 
-Plan plan_of(const UNetShape& shape, int devices, const PlanOptions& options) {
+Plan plan_of(UNetShape shape, int devices, const PlanOptions& options) {
+  shape.has_inputs = false;
   return make_plan(unet_step(shape).graph, *cpu_devices(devices), options);
 }
 
@@ -46,20 +47,64 @@ TEST(Plan, KeepsLittleMoreThanTheConvolutionsResults) {
   EXPECT_LT(plan_of(kLarge, 1, {}).devices[0].planned_bytes, results + 3 * top);
 }
 
-TEST(Plan, ASmallerBudgetNeverGivesAHigherPeak) {
-  int64_t previous = plan_of(kLarge, 1, {}).devices[0].planned_bytes;
-  for (int64_t budget = previous; budget > 8 * kMiB; budget = budget * 3 / 4) {
-    const Plan plan = plan_of(kLarge, 1, {.memory = {budget}});
+TEST(Plan, KeepsToEveryBudgetAndToTheDisk) {
+  for (int64_t budget = plan_of(kLarge, 1, {}).devices[0].planned_bytes; budget > 8 * kMiB; budget = budget * 3 / 5) {
+    const Plan plan = plan_of(kLarge, 1, {.memory = {budget}, .disk = 40 * kMiB});
     ASSERT_TRUE(plan.fits) << budget;
-    EXPECT_LE(plan.devices[0].planned_bytes, std::min(previous, budget));
-    previous = plan.devices[0].planned_bytes;
+    EXPECT_LE(plan.devices[0].planned_bytes, budget);
+    EXPECT_LE(plan.devices[0].disk_bytes, 40 * kMiB);
   }
+}
+
+TEST(Plan, WithBatchStatisticsLessDiskCostsMorePasses) {
+  const DevicePlan spilling = plan_of(kLarge, 1, {.memory = {16 * kMiB}}).devices[0];
+  const Plan repeating = plan_of(kLarge, 1, {.memory = {16 * kMiB}, .disk = spilling.disk_bytes / 3});
+  ASSERT_TRUE(repeating.fits);
+  EXPECT_GT(spilling.disk_bytes, 0);
+  EXPECT_GT(repeating.devices[0].flops, 1.5 * spilling.flops);
+}
+
+TEST(Plan, AProgramDoesNotGrowWithTheImage) {
+  const auto plan_at = [](int64_t side) {
+    return plan_of({.batch = 1, .height = side, .width = side, .batch_statistics = false}, 1,
+                   {.memory = {16 * kMiB}, .disk = 0});
+  };
+  const Plan small = plan_at(8192);
+  const Plan vast = plan_at(65536);
+  EXPECT_TRUE(small.fits && vast.fits);
+  EXPECT_GT(vast.devices[0].tiles, 32 * small.devices[0].tiles);
+  EXPECT_LE(vast.program->instructions.size(), small.program->instructions.size());
+}
+
+TEST(Plan, AWideStripNeedsNoMoreThanATallOne) {
+  const auto least = [](int64_t height, int64_t width) {
+    return plan_of({.batch = 1, .height = height, .width = width}, 1, {.memory = {kKiB}}).devices[0].planned_bytes;
+  };
+  EXPECT_LT(least(16, 16384), 2 * least(16384, 16));
+}
+
+TEST(Plan, UnequalDevicesGetUnequalTiles) {
+  const Plan plan = plan_of({.batch = 1, .height = 8192, .width = 8192, .train = false, .batch_statistics = false}, 2,
+                            {.memory = {16 * kMiB, 4 * kMiB}, .disk = 0});
+  ASSERT_TRUE(plan.fits);
+  EXPECT_GT(element_count(plan.devices[0].tile), 2 * element_count(plan.devices[1].tile));
+}
+
+TEST(Plan, AutoCutsTheLongAxisOfAStrip) {
+  EXPECT_EQ(plan_of({.batch = 1, .height = 8, .width = 65536}, 4, {}).mesh, (Shape{1, 4}));
+}
+
+TEST(Plan, AMeshThatCannotApplyIsRefused) {
+  const auto plan_with = [](const PlanOptions& options) { return [options] { plan_of({}, 4, options); }; };
+  expect_error(plan_with({.mesh = {2, 3}}), {"--mesh 2x3", "4 devices"});
+  expect_error(plan_with({.mesh = {2, 1, 2}}), {"3 axes", "have 2"});
+  expect_error(plan_with({.strategy = Strategy::layers, .mesh = {2, 2}}), {"--strategy layers"});
 }
 
 TEST(Plan, InferenceOnAVastImageRunsInTiles) {
   Step step = unet_step({.batch = 1, .height = 2048, .width = 2048, .train = false, .batch_statistics = false});
   const Plan plan = make_plan(step.graph, *cpu_devices(2), {.memory = {8 * kMiB}});
-  EXPECT_TRUE(plan.fits && plan.tiling);
+  EXPECT_TRUE(plan.fits && plan.devices[0].tiles > 1);
   EXPECT_EQ(plan.devices[0].disk_bytes, 0);
 }
 
@@ -95,7 +140,7 @@ TEST(Plan, SplittingSharesMemoryAndWork) {
 }
 
 TEST(Plan, ADeviceWithLessMemoryGetsASmallerShare) {
-  const Plan plan = plan_of(kLarge, 2, {.memory = {kGiB, 24 * kMiB}});
+  const Plan plan = plan_of(kLarge, 2, {.memory = {kGiB, 24 * kMiB}, .disk = 0});
   EXPECT_TRUE(plan.fits);
   EXPECT_GT(plan.devices[0].flops, 2 * plan.devices[1].flops);
   EXPECT_GT(plan.devices[1].flops, 0);

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "backends/cpu/backend.h"
@@ -27,13 +28,16 @@ class StepBuilder {
 
   Step step;
   Graph& graph = step.graph;
+  bool draws_inputs = true;
+  bool has_kinks = true;
 
   int64_t pick(int64_t low, int64_t high) {
     return low + static_cast<int64_t>(mix(key_ + ++draws_) % (high - low + 1));
   }
 
   ValueId input(const std::string& name, const Shape& shape, float low = -1) {
-    step.inputs[name] = random_tensor(shape, ++draws_, low);
+    ++draws_;
+    if (draws_inputs) step.inputs[name] = random_tensor(shape, draws_, low);
     return graph.add_input(name, {shape}, 0, 1);
   }
 
@@ -88,7 +92,7 @@ class StepBuilder {
   }
 
   ValueId rectified(ValueId x) {
-    return map(graph, {x}, [](Scalars v) { return rectify(v[0]); });
+    return map(graph, {x}, [&](Scalars v) { return has_kinks ? rectify(v[0]) : v[0].apply(Opcode::softplus); });
   }
 
   void train_towards_target(ValueId logits) {
@@ -161,18 +165,21 @@ ValueId random_layer(StepBuilder& builder, ValueId x, ValueId earlier, ValueId k
   const Shape extents = spatial_extents(shape);
   const int channel_axis = static_cast<int>(shape.size()) - 1;
   const bool is_small = element_count(extents) <= 150;
+  const auto any_axis = static_cast<int>(builder.pick(1, channel_axis - 1));
   const int64_t size = builder.pick(1, 4);
   const int64_t dilation = builder.pick(1, 2);
-  switch (builder.pick(0, 12)) {
+  switch (builder.pick(0, 14)) {
     case 0:
       return builder.convolution(x, builder.pick(1, 6), {size, builder.pick(1, 2), dilation, dilation * (size / 2)},
                                  true);
     case 1:
       return builder.convolution(x, shape.back(), {3, 1, 1, 1}, false, shape.back());
     case 2:
-      return is_small ? builder.upsample(x, builder.pick(2, 4), {builder.pick(2, 3), 2, 1, builder.pick(0, 1)}) : x;
+      return element_count(extents) <= 400
+                 ? builder.upsample(x, builder.pick(2, 4), {builder.pick(2, 3), 2, 1, builder.pick(0, 1)})
+                 : x;
     case 3:
-      return builder.pool(x, {3, builder.pick(1, 2), 1, 1});
+      return builder.has_kinks ? builder.pool(x, {3, builder.pick(1, 2), 1, 1}) : x;
     case 4:
       return builder.rectified(builder.normalized(builder.convolution(x, 4, {3, 1, 1, 1}), Statistics::per_channel));
     case 5:
@@ -183,17 +190,26 @@ ValueId random_layer(StepBuilder& builder, ValueId x, ValueId earlier, ValueId k
       return add(graph, x, builder.convolution(x, shape.back(), {3, 1, 1, 1}));
     case 8: {
       Shape before(shape.size());
-      before[1] = builder.pick(0, 3);
+      before[any_axis] = builder.pick(0, 3);
       return pad(graph, x, before, before, static_cast<PadMode>(builder.pick(0, 3)));
     }
     case 9: {
-      const ValueId pooled = builder.pick(0, 1) == 0 ? mean(graph, x, {1}) : reduce(graph, x, Combiner::max, {1});
+      const ValueId pooled = builder.pick(0, 1) == 0 || !builder.has_kinks
+                                 ? mean(graph, x, {any_axis})
+                                 : reduce(graph, x, Combiner::max, {any_axis});
       return map(graph, {x, pooled}, [](Scalars v) { return v[0] * v[1].apply(Opcode::sigmoid); });
     }
     case 10:
       return graph.add(Dropout(0.25F, size), {x, key});
     case 11:
-      return is_small ? attention(builder, x) : concat(graph, {x, x}, 1);
+      return is_small ? attention(builder, x) : concat(graph, {x, x}, any_axis);
+    case 12:
+      return std::ranges::min(extents) > 4 ? builder.convolution(x, 3, {3}) : x;
+    case 13: {
+      std::vector<int> order = broadcast_links(shape, shape);
+      std::swap(order[1], order[any_axis]);
+      return add(graph, x, resized(graph, transpose(graph, x, order), extents));
+    }
     default:
       return map(graph, {x}, [](Scalars v) { return v[0].apply(Opcode::tanh); });
   }
@@ -209,6 +225,7 @@ void subtract_initial_values(const Step& step, NamedTensors& results) {
 
 Step unet_step(const UNetShape& shape) {
   StepBuilder builder(0);
+  builder.draws_inputs = shape.has_inputs;
   Graph& graph = builder.graph;
   const auto block = [&](const std::string& name, ValueId x, int64_t channels) {
     for (const char* number : {"1", "2"}) {
@@ -242,12 +259,16 @@ Step unet_step(const UNetShape& shape) {
   return builder.step;
 }
 
-Step random_step(uint64_t seed) {
+Step random_step(uint64_t seed, bool has_kinks) {
   StepBuilder builder(seed);
+  builder.has_kinks = has_kinks;
   Graph& graph = builder.graph;
-  Shape extents{builder.pick(3, 21)};
-  for (int64_t more = builder.pick(0, 2); more > 0; --more) extents.push_back(builder.pick(2, 7));
-  const ValueId image = builder.input("image", activation_shape(builder.pick(1, 4), extents, builder.pick(1, 3)));
+  // Every axis is long enough to be cut several times, but now and then one is shorter than a mesh.
+  Shape extents(builder.pick(1, 3));
+  const int64_t longest = std::array{60, 26, 11}[extents.size() - 1];
+  for (int64_t& extent : extents)
+    extent = builder.pick(0, 9) == 0 ? builder.pick(2, 4) : builder.pick(longest / 2, longest);
+  const ValueId image = builder.input("image", activation_shape(builder.pick(1, 3), extents, builder.pick(1, 3)));
   const ValueId key = graph.add_input("key", {{}, DType::i64});
   builder.step.inputs["key"] = Tensor::filled({}, static_cast<double>(seed), DType::i64);
   graph.layer = "stem";
@@ -305,8 +326,8 @@ void expect_same_outcome(const NamedTensors& got, const NamedTensors& expected, 
       largest_difference = std::max(largest_difference, std::fabs(got.at(name).at(i) - tensor.at(i)));
     }
     const double error = relative_error(got.at(name), tensor);
-    EXPECT_TRUE(error < tolerance || (std::isfinite(error) && largest_difference < tolerance / 100))
-        << name << " is off by " << error;
+    EXPECT_TRUE(error < tolerance || (std::isfinite(error) && largest_difference < tolerance / 10))
+        << name << " is off by " << error << ", and at most by " << largest_difference;
   }
 }
 

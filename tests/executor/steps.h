@@ -19,14 +19,16 @@ struct UNetShape {
   int levels = 2;
   bool train = true;
   bool batch_statistics = true;
+  bool has_inputs = true;  // A step that is only planned needs none, and may be vast.
 };
 
 // A classic U-Net. Training adds a squared error and a Dice term, and momentum; the variables' changes are then the
 // gradients. Its layers are named "down0/conv1" and so on, and its outputs "loss" or "prediction".
 Step unet_step(const UNetShape& shape);
 
-// A random smooth network of all the primitives, at a random size, with the same loss and optimiser.
-Step random_step(uint64_t seed);
+// A random network of all the primitives, at a random size, with the same loss and optimiser. Narrow types tip maxima
+// and rectifiers, so it can be had without those.
+Step random_step(uint64_t seed, bool has_kinks = true);
 
 std::unique_ptr<Backend> cpu_devices(int count);
 

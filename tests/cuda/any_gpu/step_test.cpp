@@ -1,4 +1,5 @@
 // Whole training steps against the CPU.
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <map>
@@ -110,7 +111,7 @@ TEST_P(Steps, OfRandomSmoothNetworks) {
   const auto gpus = open_gpus(three_devices(), GetParam());
   for (uint64_t seed = 0; seed < 12; ++seed) {
     SCOPED_TRACE(seed);
-    const Step step = random_step(seed);
+    const Step step = random_step(seed, GetParam() == Precision::fp32);
     const Plan plan = make_plan(step.graph, *gpus, {.strategy = seed % 2 == 0 ? Strategy::spatial : Strategy::data});
     const NamedTensors got = outcome(step, *gpus, plan);
     const NamedTensors expected = plain_outcome(step);
@@ -136,6 +137,26 @@ TEST_P(StepsOfAllKinds, WithinHalfTheMemory) {
   const auto gpus = open_gpus(three_devices(), GetParam());
   PlanOptions options{.strategy = Strategy::spatial};
   options.memory = {make_plan(step.graph(), *gpus, options).devices.front().planned_bytes / 2};
+  expect_matches_cpu(step, *gpus, options);
+}
+
+TEST_P(StepsOfAllKinds, OnAMeshOfRowsAndColumns) {
+  std::vector<std::string> names = three_devices();
+  names.push_back(all_gpus()[3 % all_gpus().size()]);
+  expect_matches_cpu(small_step(), *open_gpus(names, GetParam()), {.mesh = {2, 2}});
+}
+
+TEST_P(StepsOfAllKinds, InLoopsOverTiles) {
+  const UNetStep step({.depth = 1, .filters = 8, .upsampling = UNetOptions::Upsampling::linear, .dropout = 0.2F}, 1,
+                      {64, 48});
+  const std::vector<std::string> names = three_devices();
+  const auto gpus = open_gpus({names[0], names[1]}, GetParam());
+  // Some values wait in the host's memory, and the rest on disk.
+  PlanOptions options{.memory = {1}, .host_memory = 128 * kKiB, .mesh = {1, 2}};
+  options.memory = {
+      std::ranges::max(make_plan(step.graph(), *gpus, options).devices, {}, &DevicePlan::planned_bytes).planned_bytes};
+  const DevicePlan planned = make_plan(step.graph(), *gpus, options).devices[0];
+  EXPECT_TRUE(planned.tiles > 1 && planned.disk_bytes > 0);
   expect_matches_cpu(step, *gpus, options);
 }
 

@@ -1,4 +1,4 @@
-// Emits the pieces of one stage on all of its devices.
+// What every pass of a program is lowered with.
 #pragma once
 
 #include "compiler/lower/lower.h"
@@ -6,18 +6,19 @@
 
 namespace ortrain {
 
-// What every stage of a program is lowered with.
 struct LoweringContext {
   const Graph& graph;
+  const Uses& uses;
   const GraphAxes& axes;
   const Placement& placement;
   const Staging& staging;
-  std::vector<bool> stored;
   std::vector<bool> unchanging;  // By value.
   ProgramBuilder& builder;
   Storage& storage;
 };
 
-void lower_stage(const LoweringContext& context, const Stage& stage);
+inline BufferRole role_of(const Node& node) {
+  return node.phase == Phase::forward ? BufferRole::activations : BufferRole::gradients;
+}
 
 }  // namespace ortrain

@@ -1,0 +1,185 @@
+#include "compiler/search/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace ortrain {
+namespace {
+
+int64_t width_of(const Mesh& mesh, int direction, int64_t position) {
+  return mesh.edges[direction][position + 1] - mesh.edges[direction][position];
+}
+
+double share_of(const Mesh& mesh, const Cell& cell) {
+  double share = 1;
+  for (int direction = 0; direction < kDirectionCount; ++direction)
+    share *= static_cast<double>(width_of(mesh, direction, cell[direction])) / mesh.edges[direction].back();
+  return share;
+}
+
+Cell busiest_cell(const Mesh& mesh) {
+  Cell cell{};
+  for (int direction = 0; direction < kDirectionCount; ++direction) {
+    const int64_t count = mesh.counts()[direction];
+    const auto rank = [&](int64_t at) { return std::pair(width_of(mesh, direction, at), at > 0 && at + 1 < count); };
+    for (int64_t at = 1; at < count; ++at) {
+      if (rank(at) > rank(cell[direction])) cell[direction] = at;
+    }
+  }
+  return cell;
+}
+
+class Estimator {
+ public:
+  Estimator(const Graph& graph, const GraphAxes& axes, const Grid& grid, const Owners& owners, const Backend& backend)
+      : graph_(graph),
+        axes_(axes),
+        grid_(grid),
+        owners_(owners),
+        backend_(backend),
+        uses_(graph),
+        mesh_(mesh_of(grid, graph, axes)),
+        cell_(busiest_cell(mesh_)),
+        owner_of_(owners_of_nodes(graph, owners)),
+        held_(graph.values.size()),
+        scales_(backend.devices().size()) {
+    double slowest = 0;
+    for (int i = 0; i < std::ssize(grid.devices); ++i) {
+      const int device = grid.devices[i];
+      scales_[device] = share_of(mesh_, grid.cell_of(i)) / share_of(mesh_, cell_);
+      if (const double pace = scales_[device] / backend.devices()[device].flops_per_second; pace > slowest) {
+        slowest = pace;
+        pacemaker_ = device;
+      }
+    }
+  }
+
+  Estimate run() && {
+    Estimate result{.bytes = std::vector<double>(scales_.size())};
+    // How the bytes that are alive change at each node: those of owned nodes by device, and then those of the rest.
+    std::vector changes(scales_.size() + 1, std::vector<double>(graph_.nodes.size() + 1));
+    for (int index = 0; index < std::ssize(graph_.nodes); ++index) {
+      const Node& node = graph_.nodes[index];
+      const NodeSpace& space = axes_.nodes[index];
+      const Region part = owner_of_[index] ? whole(space.domain.extents) : part_in(grid_, mesh_, cell_, space);
+      std::vector<double>& change = changes[owner_of_[index].value_or(scales_.size())];
+      const auto hold = [&](ValueId value, const Region& region) {
+        held_[value] = region;
+        change[index] += bytes_of(value, region);
+        change[(uses_.consumers[value].empty() ? index : uses_.consumers[value].back()) + 1] -= bytes_of(value, region);
+      };
+      for (int i = 0; i < std::ssize(node.inputs); ++i) {
+        if (graph_.values[node.inputs[i]].kind == ValueKind::input && uses_.consumers[node.inputs[i]][0] == index)
+          hold(node.inputs[i], space.reads(i, part));
+      }
+      for (int i = 0; i < std::ssize(node.outputs); ++i) {
+        held_[node.outputs[i]] = space.writes(i, part);
+        if (node.phase != Phase::update && !node.op->is_view()) hold(node.outputs[i], held_[node.outputs[i]]);
+      }
+      if (!is_empty(part) && !node.op->is_view()) result.seconds += seconds_of(index, part);
+    }
+    for (std::vector<double>& change : changes) std::partial_sum(change.begin(), change.end(), change.begin());
+    for (size_t device = 0; device < scales_.size(); ++device) {
+      for (size_t index = 0; index < graph_.nodes.size(); ++index) {
+        result.bytes[device] =
+            std::max(result.bytes[device], changes[device][index] + scales_[device] * changes.back()[index]);
+      }
+    }
+    add_variables(result.bytes);
+    return result;
+  }
+
+ private:
+  double bytes_of(ValueId value, const Region& region) const {
+    return static_cast<double>(element_count(region) * size_of(graph_.dtype(value)));
+  }
+
+  void add_variables(std::vector<double>& bytes) const {
+    double mirrored = 0;
+    for (ValueId id = 0; id < std::ssize(graph_.values); ++id) {
+      if (graph_.values[id].kind != ValueKind::variable || uses_.consumers[id].empty()) continue;
+      const auto owner = owners_.groups.find(graph_.values[id].group);
+      (owner == owners_.groups.end() ? mirrored : bytes[owner->second]) += static_cast<double>(graph_.bytes(id));
+    }
+    for (int device : grid_.devices) bytes[device] += mirrored;
+  }
+
+  // Of bringing what the device lacks of a read.
+  double fetch_seconds(int index, int input, const Region& read, const DeviceInfo& device) const {
+    const ValueId value = graph_.nodes[index].inputs[input];
+    const int maker = uses_.producer[value];
+    if (maker < 0) return 0;
+    const bool stays = owner_of_[maker] == owner_of_[index];
+    const Region own = stays ? intersect(read, held_[value]) : Region(read.size());
+    if (stays && contains(own, read)) return 0;
+    double neighbours = 1;
+    bool is_band = true;
+    for (size_t axis = 0; axis < read.size() && stays; ++axis) {
+      neighbours *= 1 + int{read[axis].begin < own[axis].begin} + int{read[axis].end > own[axis].end};
+      is_band &= axis == 1 || read[axis] == own[axis];
+    }
+    // A box is packed and unpacked, and all of the device's own part is copied to join it.
+    const double calls = std::max(neighbours - 1, 1.0) * (is_band && read.size() > 1 && read[0].size() == 1 ? 1 : 3);
+    const bool joins = !is_band || !backend_.reads_bands(*graph_.nodes[index].op, input);
+    return device.link_latency_seconds + calls * device.launch_seconds +
+           (bytes_of(value, read) - bytes_of(value, own)) / device.link_bytes_per_second +
+           (joins ? 2 * bytes_of(value, own) / device.memory_bytes_per_second : 0);
+  }
+
+  double all_reduce_seconds(int index, int output, const Region& part, const DeviceInfo& device) const {
+    const NodeSpace& space = axes_.nodes[index];
+    if (!is_partial(space.domain, output, part)) return 0;
+    double members = 1;
+    for (int direction = 0; direction < kDirectionCount; ++direction)
+      members *= space.reduces(output, direction) ? static_cast<double>(grid_.counts[direction]) : 1;
+    // Weights' gradients travel in buckets while the backward pass goes on. The rest is waited for.
+    const ValueId value = graph_.nodes[index].outputs[output];
+    const double travel = 2 * bytes_of(value, held_[value]) / device.link_bytes_per_second;
+    if (!space.op->is_cheap() && space.domain.outputs.size() == 1) return travel / 4;
+    return travel + device.link_latency_seconds * std::ceil(std::log2(members)) / std::ssize(space.domain.outputs);
+  }
+
+  double seconds_of(int index, const Region& part) const {
+    const Node& node = graph_.nodes[index];
+    const NodeSpace& space = axes_.nodes[index];
+    const DeviceInfo& device = backend_.devices()[owner_of_[index].value_or(pacemaker_)];
+    double seconds = device.launch_seconds;
+    double moved = 0;
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      const Region read = space.reads(i, part);
+      moved += bytes_of(node.inputs[i], read);
+      if (!is_empty(read)) seconds += fetch_seconds(index, i, read, device);
+    }
+    for (int i = 0; i < std::ssize(node.outputs); ++i) {
+      moved += bytes_of(node.outputs[i], held_[node.outputs[i]]);
+      seconds += all_reduce_seconds(index, i, part, device);
+    }
+    const double flops = space.op->flops(space.signature) * static_cast<double>(element_count(part)) /
+                         static_cast<double>(element_count(space.domain.extents));
+    return seconds + (owner_of_[index] ? 1 : scales_[pacemaker_]) *
+                         std::max(flops / device.flops_per_second, moved / device.memory_bytes_per_second);
+  }
+
+  const Graph& graph_;
+  const GraphAxes& axes_;
+  const Grid& grid_;
+  const Owners& owners_;
+  const Backend& backend_;
+  Uses uses_;
+  Mesh mesh_;
+  Cell cell_;
+  std::vector<std::optional<int>> owner_of_;
+  std::vector<Region> held_;    // By value: what the device that is followed has of it.
+  std::vector<double> scales_;  // By device: its share over that device's.
+  int pacemaker_ = 0;           // The device that takes the longest.
+};
+
+}  // namespace
+
+Estimate estimate(const Graph& graph, const GraphAxes& axes, const Grid& grid, const Owners& owners,
+                  const Backend& backend) {
+  return Estimator(graph, axes, grid, owners, backend).run();
+}
+
+}  // namespace ortrain

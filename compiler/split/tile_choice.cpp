@@ -1,0 +1,194 @@
+#include "compiler/split/tile_choice.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <utility>
+
+#include "compiler/program/loop.h"
+
+namespace ortrain {
+namespace {
+
+class TileEstimate {
+ public:
+  TileEstimate(const Tiling& tiling, const Staging& staging, const DeviceInfo& device, const Counts& shape,
+               const Tile& tile)
+      : tiling_(tiling), graph_(tiling.graph()), staging_(staging), device_(device), shape_(shape), tile_(tile) {}
+
+  TileChoice run() && {
+    held_.resize(tiling_.slots().size());
+    for (size_t slot = 0; slot < held_.size(); ++slot) load(slot);
+    for (int place = 0; place < tiling_.size(); ++place) compute(place);
+    // The last tiles in each direction are smaller.
+    double tiles = 1;
+    for (int direction = 0; direction < kDirectionCount; ++direction)
+      tiles *= std::max(1.0, static_cast<double>(tiling_.extents()[direction]) / shape_[direction]);
+    return {shape_, peak_ + (tiles > 1 ? kTilesInFlight : 1) * passing_, tiles * time_.pace() + time_.fill()};
+  }
+
+ private:
+  struct Box {
+    double bytes = 0;
+    bool is_contiguous = true;
+  };
+
+  template <typename SizeIn>
+  Box box_of(ValueId value, const SizeIn& size_in) const {
+    Box box{static_cast<double>(graph_.bytes(value))};
+    bool has_outer = false;
+    for (int direction = 0; direction < kDirectionCount; ++direction) {
+      const int axis = tiling_.axes().values[value][direction];
+      if (axis == kNoAxis) continue;
+      const int64_t size = size_in(direction);
+      box.bytes *= static_cast<double>(size) / graph_.values[value].type.shape[axis];
+      box.is_contiguous &= !has_outer || size == graph_.values[value].type.shape[axis];
+      has_outer |= size > 1;
+    }
+    return box;
+  }
+
+  Box written(int place, ValueId value, std::vector<Range> Slice::* ranges) const {
+    const NodeSpace& space = tiling_.space(place);
+    return box_of(value, [&](int direction) {
+      const int64_t extent = graph_.values[value].type.shape[tiling_.axes().values[value][direction]];
+      const int axis = space.axes[direction];
+      return axis == kNoAxis ? extent : extent * (tile_[direction]->*ranges)[place].size() / space.domain.extents[axis];
+    });
+  }
+
+  void add_copy(double bytes) { time_.compute += device_.launch_seconds + 2 * bytes / device_.memory_bytes_per_second; }
+
+  void load(size_t slot) {
+    const ValueId value = tiling_.slots()[slot].value;
+    const Tier tier = staging_.tiers[value];
+    if (tiling_.slots()[slot].is_made || (!tiling_.is_fed(value) && tier == Tier::device)) return;
+    const Box box = box_of(value, [&](int direction) { return tile_[direction]->needed[slot].size(); });
+    time_.add_transfer(device_, tier, box.bytes, box.is_contiguous, &TileTime::load);
+    passing_ += held_[slot] = box.bytes;
+  }
+
+  // Gives the bytes that are only there while the node runs.
+  double store(int place, const Tiling::Slot& slot) {
+    const Box box = written(place, slot.value, &Slice::owned);
+    if (!slot.is_made) {
+      add_copy(1.5 * box.bytes);
+      return box.bytes;
+    }
+    const Tier tier = staging_.tiers[slot.value];
+    if (staging_.stored[slot.value] && tier == Tier::device) {
+      if (box.is_contiguous) return 0;
+      add_copy(box.bytes);
+      return box.bytes;
+    }
+    time_.add_transfer(device_, tier, box.bytes, true, &TileTime::store);
+    passing_ += box.bytes;
+    return 0;
+  }
+
+  void compute(int place) {
+    const Node& node = tiling_.node(place);
+    const NodeSpace& space = tiling_.space(place);
+    double share = 1;
+    for (int direction = 0; direction < kDirectionCount; ++direction) {
+      const int axis = space.axes[direction];
+      const auto size = static_cast<double>(tile_[direction]->computed[place].size());
+      if (axis != kNoAxis) share *= size / space.domain.extents[axis];
+    }
+    double moved = 0;
+    double passing = 0;
+    for (size_t input = 0; input < node.inputs.size() && share > 0; ++input) {
+      const Box box = box_of(node.inputs[input], [&](int direction) {
+        const std::vector<Range>& reads = tile_[direction]->reads[place];
+        return reads.empty() ? 0 : reads[input].size();
+      });
+      moved += box.bytes;
+      if (box.is_contiguous || box.bytes == held_[tiling_.slot_of(node.inputs[input])]) continue;
+      add_copy(box.bytes);
+      passing += box.bytes;
+    }
+    for (ValueId output : node.outputs) {
+      const int slot = tiling_.slot_of(output);
+      const Tiling::Slot& about = tiling_.slots()[slot];
+      const double bytes = written(place, output, &Slice::computed).bytes;
+      moved += bytes;
+      if (about.is_result) passing += store(place, about);
+      if (about.is_made && about.last_reader > place) alive_ += held_[slot] = bytes;
+    }
+    peak_ = std::max(peak_, alive_ + passing);
+    for (ValueId input : node.inputs) {
+      const int slot = tiling_.slot_of(input);
+      const Tiling::Slot& about = tiling_.slots()[slot];
+      if (about.is_made && about.last_reader == place) alive_ -= std::exchange(held_[slot], 0);
+    }
+    if (space.op->is_view()) return;
+    const double flops = share * space.op->flops(space.signature);
+    time_.compute +=
+        device_.launch_seconds + std::max(flops / device_.flops_per_second, moved / device_.memory_bytes_per_second);
+  }
+
+  const Tiling& tiling_;
+  const Graph& graph_;
+  const Staging& staging_;
+  const DeviceInfo& device_;
+  Counts shape_;
+  Tile tile_;
+  std::vector<double> held_;  // By slot: the bytes of the tile's buffer for it.
+  double alive_ = 0;
+  double peak_ = 0;
+  double passing_ = 0;  // What is loaded and stored.
+  TileTime time_;
+};
+
+// A side of about 1 / factor the length, or 0 if there is none. Sides are round, so that tiles begin where pooling
+// windows and the files' own tiles do, and they leave the last tile nearly full.
+int64_t shorter_side(int64_t side, double factor, int64_t extent, int64_t period) {
+  const int64_t least = std::min<int64_t>(period, 4);
+  if (side <= least) return 0;
+  const int64_t wanted = std::clamp<int64_t>(std::llround(static_cast<double>(side) / factor), least, side - 1);
+  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
+  const int64_t grain = std::max(std::min(period, power), power / 8);
+  const int64_t count = ceil_div(extent, wanted / grain * grain);
+  return round_up(ceil_div(extent, count), grain);
+}
+
+}  // namespace
+
+TileChoice choose_tiles(const Tiling& tiling, const Staging& staging, const DeviceInfo& device, double room) {
+  const Counts extents = tiling.extents();
+  // Tiles from the middle of the device's part have margins all round.
+  std::map<std::pair<int, int64_t>, Slice> slices;
+  const auto estimate = [&](const Counts& shape) {
+    Tile tile{};
+    for (int direction = 0; direction < kDirectionCount; ++direction) {
+      const auto [entry, is_new] = slices.try_emplace({direction, shape[direction]});
+      if (is_new) {
+        const Edges edges = tiling.mesh(shape).edges[direction];
+        entry->second = tiling.slice(direction, edges, (std::ssize(edges) - 2) / 2);
+      }
+      tile[direction] = &entry->second;
+    }
+    return TileEstimate(tiling, staging, device, shape, tile).run();
+  };
+  for (TileChoice choice = estimate(extents);;) {
+    const bool fits = choice.bytes <= room;
+    const double factor = fits ? 2 : std::clamp(choice.bytes / room, 1.1, 4.0);
+    std::optional<TileChoice> next;
+    const auto cost = [&](const TileChoice& some) { return fits ? some.seconds : some.seconds * some.bytes; };
+    for (int direction = 0; direction < kDirectionCount; ++direction) {
+      Counts shape = choice.shape;
+      shape[direction] = shorter_side(shape[direction], factor, extents[direction], tiling.periods()[direction]);
+      if (shape[direction] == 0) continue;
+      const TileChoice other = estimate(shape);
+      // The first cut only brings a second tile into flight. Later ones must save memory, which margins soon prevent.
+      const double cut_off = 1 - static_cast<double>(shape[direction]) / choice.shape[direction];
+      const bool helps = fits ? other.bytes <= room && other.seconds < 0.97 * choice.seconds
+                              : choice.shape == extents || other.bytes < (1 - cut_off / 16) * choice.bytes;
+      if (helps && (!next || cost(other) < cost(*next))) next = other;
+    }
+    if (!next) return choice;
+    choice = *next;
+  }
+}
+
+}  // namespace ortrain

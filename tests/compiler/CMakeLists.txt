@@ -1,0 +1,1 @@
+ortrain_tests(compiler ortrain_test_steps)
