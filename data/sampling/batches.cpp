@@ -1,6 +1,7 @@
 #include "data/sampling/batches.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -85,12 +86,15 @@ std::vector<int64_t> TrainingBatches::indices(int64_t step) const {
   return result;
 }
 
-Circumstances TrainingBatches::circumstances(int64_t index, Dice dice) const {
+Circumstances TrainingBatches::circumstances(int64_t index, int64_t drawn, Dice dice) const {
   Circumstances result{dataset_.survey().normalised, dataset_.spacing(index)};
   if (spots_.empty()) return result;
-  result.steer = [this, index, dice](const Region& crop, const Shape& extent) {
+  // Every batch gets its share, as nearly as can be, so that its statistics are like the others'.
+  const double share = sampling_.foreground;
+  const bool seeks_foreground = std::floor((drawn + 1) * share) > std::floor(drawn * share);
+  result.steer = [=, this](const Region& crop, const Shape& extent) {
     const Dice steering{subkey(dice.key, kSteering)};
-    if (uniform(dice.key, kSteering) < sampling_.foreground) {
+    if (seeks_foreground) {
       if (std::optional<Region> centred = spots_[index].on_foreground(crop, extent, steering)) return *centred;
     }
     return sampling_.labelled_only ? spots_[index].on_labels(crop, extent, steering) : crop;
@@ -103,9 +107,9 @@ std::vector<Sample> TrainingBatches::samples(int64_t step) const {
   std::vector<Sample> result;
   for (const int64_t index : indices(step)) {
     const uint64_t key = subkey(step_key, fills_batches() ? std::ssize(result) : index);
-    result.push_back(
-        dataset_.finished(index, augmented(dataset_.compact_sample(index), augmentation_,
-                                           dataset_.class_map().has_value(), key, circumstances(index, {key}))));
+    result.push_back(dataset_.finished(
+        index, augmented(dataset_.compact_sample(index), augmentation_, dataset_.class_map().has_value(), key,
+                         circumstances(index, step * batch_ + std::ssize(result), {key}))));
   }
   return result;
 }

@@ -38,7 +38,7 @@ class TrainingBatches {
   void find_spots();
   Batches arrange(int64_t pass) const;
   const Batches& arranged(int64_t pass) const;
-  Circumstances circumstances(int64_t index, Dice dice) const;
+  Circumstances circumstances(int64_t index, int64_t drawn, Dice dice) const;
 
   Dataset dataset_;
   int64_t batch_;
