@@ -16,25 +16,26 @@ constexpr int64_t kLeastBandBytes = 256 * kKiB;
 constexpr auto kLookInterval = std::chrono::microseconds(500);
 
 struct ReadTask {
-  const InputPart* part;
+  const std::string* name;
   Region region;
+  std::byte* data;
   int64_t band;  // Its place in its sample.
 };
 
 // A task for each sample, or for each band where there are too few samples to keep the threads evenly busy. The first
 // bands come first, so that threads do not queue up behind the decoding of one file.
-std::vector<ReadTask> tasks_of(const std::vector<InputPart>& fill, int64_t threads) {
-  const int64_t fill_bytes = fill.back().slot_offset + fill.back().target.bytes;
-  const int64_t band_bytes = std::max(kLeastBandBytes, fill_bytes / (2 * threads));
+std::vector<ReadTask> tasks_of(const std::vector<Feeder::Wanted>& wanted, int64_t threads) {
+  int64_t bytes = 0;
+  for (const Feeder::Wanted& each : wanted) bytes += each.bytes;
+  const int64_t band_bytes = threads == 1 ? bytes : std::max(kLeastBandBytes, bytes / (2 * threads));
   std::vector<ReadTask> tasks;
-  for (const InputPart& part : fill) {
-    const int64_t elements = element_count(part.region);
-    const int64_t element_bytes = part.target.bytes / elements;
-    const int64_t sample = part.region.empty() ? 1 : elements / part.region[0].size();
-    for (const Region& samples : slabs_of(part.region, std::max(sample, kLeastTaskBytes / element_bytes))) {
+  for (const auto& [name, region, data, its_bytes] : wanted) {
+    const int64_t element_bytes = its_bytes / element_count(region);
+    const int64_t sample = region.empty() ? 1 : element_count(region) / region[0].size();
+    for (const Region& samples : slabs_of(region, std::max(sample, kLeastTaskBytes / element_bytes))) {
       int64_t band = 0;
-      for (const Region& region : slabs_of(samples, band_bytes / element_bytes))
-        tasks.push_back({&part, region, band++});
+      for (const Region& slab : slabs_of(samples, band_bytes / element_bytes))
+        tasks.push_back({&name, slab, data + offset_of(slab, region) * element_bytes, band++});
     }
   }
   std::ranges::stable_sort(tasks, {}, &ReadTask::band);
@@ -94,20 +95,33 @@ void Feeder::start_fill(Ring& ring) {
   for (const auto& [stream, copied] : slot.copied) {
     if (!copied->is_reached()) copied->synchronize();
   }
-  for (ReadTask& task : tasks_of(fill, ceil_div(readers_.size(), std::ssize(rings_)))) {
-    slot.tasks.push_back(readers_.post([this, task = std::move(task), memory = slot.memory.get()] {
-      if (has_failed_) return;
-      const InputPart& part = *task.part;
-      const int64_t offset = offset_of(task.region, part.region) * (part.target.bytes / element_count(part.region));
+  std::vector<Wanted> wanted;
+  for (const InputPart& part : fill) {
+    wanted.push_back({arenas_.program()->instructions[part.instruction].as<ReadInput>()->name, part.region,
+                      slot.memory.get() + part.slot_offset, part.target.bytes});
+  }
+  slot.tasks = post(wanted);
+}
+
+Feeder::Tasks Feeder::post(const std::vector<Wanted>& wanted) {
+  Tasks tasks;
+  for (ReadTask& task : tasks_of(wanted, ceil_div(readers_.size(), std::ssize(rings_)))) {
+    tasks.push_back(readers_.post([this, task = std::move(task)] {
       try {
-        feed_->read(arenas_.program()->instructions[part.instruction].as<ReadInput>()->name, task.region,
-                    memory + part.slot_offset + offset);
+        if (!has_failed_) feed_->read(*task.name, task.region, task.data);
       } catch (...) {
         has_failed_ = true;
         throw;
       }
     }));
   }
+  return tasks;
+}
+
+void Feeder::read(const Wanted& wanted, const Event& caught_up) {
+  if (wanted.bytes == 0) return;
+  Tasks tasks = post({wanted});
+  await(tasks, caught_up);
 }
 
 void Feeder::count_idle_devices(int change) {
@@ -124,15 +138,15 @@ void Feeder::report(const std::exception_ptr& failure) {
   has_failed_ = true;
 }
 
-void Feeder::collect(Slot& slot) {
-  for (std::future<void>& task : slot.tasks) {
+void Feeder::collect(Tasks& tasks) {
+  for (std::future<void>& task : tasks) {
     try {
       task.get();
     } catch (...) {
       report(std::current_exception());
     }
   }
-  slot.tasks.clear();
+  tasks.clear();
 }
 
 void Feeder::await_fill(Ring& ring) {
@@ -140,15 +154,24 @@ void Feeder::await_fill(Ring& ring) {
   if (ring.started < ring.fill_count()) start_fill(ring);
   Slot& slot = ring.slot_of(ring.awaited++);
   lanes_.compute(ring.device).record(*ring.caught_up);
+  await(slot.tasks, *ring.caught_up);
+}
+
+void Feeder::await(Tasks& tasks, const Event& caught_up) {
   bool is_idle = false;
-  for (const std::future<void>& task : slot.tasks) {
-    while (!is_idle) {
-      is_idle = ring.caught_up->is_reached();
-      if (!is_idle && task.wait_for(kLookInterval) == std::future_status::ready) break;
+  try {
+    for (const std::future<void>& task : tasks) {
+      while (!is_idle) {
+        is_idle = caught_up.is_reached();
+        if (!is_idle && task.wait_for(kLookInterval) == std::future_status::ready) break;
+      }
     }
+  } catch (...) {
+    collect(tasks);
+    throw;
   }
   if (is_idle) count_idle_devices(1);
-  collect(slot);
+  collect(tasks);
   if (is_idle) count_idle_devices(-1);
 }
 
@@ -185,7 +208,7 @@ void Feeder::upload(int instruction) {
 void Feeder::abandon() {
   has_failed_ = true;
   for (auto& [device, ring] : rings_) {
-    for (Slot& slot : ring.slots) collect(slot);
+    for (Slot& slot : ring.slots) collect(slot.tasks);
   }
 }
 

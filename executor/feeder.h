@@ -25,6 +25,16 @@ class Feeder {
   void await_first_fills();
   // Enqueues the copies of a ReadInput. A device's must come in their order. After a failure, nothing more is read.
   void upload(int instruction);
+
+  struct Wanted {
+    const std::string& name;
+    Region region;
+    std::byte* data;
+    int64_t bytes;
+  };
+  // Has the pool read into memory of the caller's, and waits. From `caught_up` on, the device counts as idle.
+  void read(const Wanted& wanted, const Event& caught_up);
+
   bool has_failed() const { return has_failed_; }
   // Takes the failure of a loop's reading or writing as one of its own.
   void report(const std::exception_ptr& failure);
@@ -37,11 +47,12 @@ class Feeder {
 
  private:
   using Clock = std::chrono::steady_clock;
+  using Tasks = std::vector<std::future<void>>;
 
   struct Slot {
     Memory memory;
     int64_t bytes = 0;
-    std::vector<std::future<void>> tasks;
+    Tasks tasks;
     std::map<int, std::unique_ptr<Event>> copied;  // By stream: reached when the slot has been emptied.
   };
 
@@ -63,7 +74,9 @@ class Feeder {
 
   void start_fill(Ring& ring);
   void await_fill(Ring& ring);
-  void collect(Slot& slot);
+  Tasks post(const std::vector<Wanted>& wanted);
+  void await(Tasks& tasks, const Event& caught_up);
+  void collect(Tasks& tasks);
   void count_idle_devices(int change);
 
   Backend& backend_;

@@ -240,7 +240,7 @@ std::exception_ptr Issuer::run_timed(IssuedRun& run, std::vector<Timing>& timing
     lanes_.at(stream).record(*origin);
   }
   marks_.resize(2 * program.instructions.size());
-  const std::exception_ptr unread = issue(run);
+  std::exception_ptr unread = issue(run);
   const Events marks = std::exchange(marks_, {});
   lanes_.settle();
   if (unread) return unread;

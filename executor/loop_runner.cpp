@@ -139,6 +139,7 @@ class LoopRunner::Run {
       throw;
     }
     compute_.record(computed);
+    last_tile_ = &computed;
     std::future<void>& stored = tile.turn->stored;
     stored = runner_.storer_.post([this, tile = std::move(tile), &computed] {
       computed.synchronize();
@@ -172,7 +173,7 @@ class LoopRunner::Run {
   // Between the far side and a packed box in the host's memory.
   void transfer_on_host(const TileTransfer& what, const Region& box, std::byte* data, bool stores) const {
     if (what.operand == TileTransfer::kFeed) {
-      if (!stores) feed_.read(what.name, box, data);
+      if (!stores) runner_.feeder_.read({what.name, box, data, element_count(box) * size_of(what.dtype)}, *last_tile_);
       if (stores && feed_.write) feed_.write(what.name, box, data);
       return;
     }
@@ -226,7 +227,8 @@ class LoopRunner::Run {
   const Tiles& tiles_;
   Stream& compute_;
   const Feed& feed_;
-  int own_;  // The device's number for streams.
+  int own_;                                              // The device's number for streams.
+  const Event* last_tile_ = runner_.computed_[0].get();  // Reached when the device has nothing more to compute.
   std::array<Turn, kTilesInFlight> turns_;
 };
 
