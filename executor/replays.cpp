@@ -50,7 +50,6 @@ class Rehearsal {
 
   // Digests of the last result of every stretch, and of all that outlives the run.
   std::vector<size_t> play(bool replays) {
-    stream_.synchronize();
     std::map<int, std::string> before;
     for (const auto& [dispatch, recording] : steps_) {
       for (int index : dispatch->instructions) {
@@ -105,12 +104,17 @@ class Rehearsal {
       const int64_t to_the_end = program_.arena(device, Tier::device) - buffer.offset;
       if (to_the_end > rest.bytes) rest = {index, 0, to_the_end};
     }
-    if (rest.bytes == 0) return;
-    arenas_.upload({rest.buffer, 0, kBufferAlignment}, harmless_bytes(kBufferAlignment).data());
-    std::byte* start = arenas_.address(rest);
-    const int local = arenas_.local_number(device);
-    for (int64_t done = kBufferAlignment; done < rest.bytes; done *= 2)
-      stream_.copy(start + done, local, start, local, std::min(done, rest.bytes - done));
+    if (rest.bytes > 0) fill(rest);
+  }
+
+  void fill(const Span& span) {
+    const int64_t first = std::min(kBufferAlignment, span.bytes);
+    stream_.synchronize();
+    arenas_.upload({span.buffer, span.offset, first}, harmless_bytes(first).data());
+    std::byte* start = arenas_.address(span);
+    const int local = arenas_.local_number(program_.buffers[span.buffer].device);
+    for (int64_t done = first; done < span.bytes; done *= 2)
+      stream_.copy(start + done, local, start, local, std::min(done, span.bytes - done));
   }
 
   void enqueue(const Dispatch& dispatch, Recording* recording) {
@@ -122,9 +126,7 @@ class Rehearsal {
       }
       // Inputs that have memory of their own are still those of the last run.
       for (const Span& span : written_by(index)) {
-        if (is_persistent(span)) continue;
-        stream_.synchronize();
-        arenas_.upload(span, harmless_bytes(span.bytes).data());
+        if (!is_persistent(span)) fill(span);
       }
     }
   }

@@ -1,9 +1,11 @@
 #include "jobs/engine.h"
 
+#include "backends/cpu/backend.h"
 #include "compiler/program/analysis.h"
 #include "executor/agreement.h"
 #include "executor/machine_limits.h"
 #include "executor/speeds.h"
+#include "executor/trials.h"
 #include "training/step/finite.h"
 
 namespace ortrain {
@@ -48,7 +50,8 @@ bool Engine::agrees_to_stop() { return leaders_choice(*backend_, observer().want
 Step Engine::compile(const Graph& graph, bool quiet, const std::vector<int64_t>& memory) {
   PlanOptions options = execution_.plan;
   if (!memory.empty()) options.memory = memory;
-  Step step{.plan = make_plan(graph, *backend_, options)};
+  Step step{
+      .plan = make_tried_plan(graph, *backend_, options, *make_cpu_backend({"cpu:0"}, {.direct_convolutions = true}))};
   std::vector<std::string> notes =
       execution_.log_placement ? placement_log(*step.plan.program) : std::vector<std::string>();
   notes.insert(notes.begin(), step.plan.notes.begin(), step.plan.notes.end());

@@ -1,4 +1,4 @@
-// The trials of a new GPU run every kernel again, so on the stand-in only the tests that are about them have them.
+// The trials of a new GPU run every kernel again, so only the tests that are about them have them.
 #pragma once
 
 #include <cstdlib>
