@@ -27,6 +27,14 @@ def bundled_libraries(program: Path) -> dict[str, Path]:
     }
 
 
+def set_run_path(binary: Path) -> None:
+    """A build's own has this machine's folders, and empty entries, which mean the working folder."""
+    script = f"file(RPATH_SET FILE [[{binary}]] NEW_RPATH [[$ORIGIN/../lib]])"
+    with tempfile.NamedTemporaryFile("w", suffix=".cmake") as file:
+        print(script, file=file, flush=True)
+        subprocess.run(["cmake", "-P", file.name], check=True, capture_output=True)
+
+
 def lay_out(build: Path, folder: Path) -> None:
     files = {f"bin/{name}": build / "bin" / name for name in ("ortrain", "gpu_tests")}
     files[f"lib/{PLUGIN}"] = build / "lib" / PLUGIN
@@ -35,6 +43,8 @@ def lay_out(build: Path, folder: Path) -> None:
     for name, source in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["strip", "--strip-unneeded", "-o", folder / name, source], check=True, capture_output=True)
+    for name in ("bin/ortrain", "bin/gpu_tests", f"lib/{PLUGIN}"):
+        set_run_path(folder / name)
     for script in ("check.py", "torch_step.py"):
         shutil.copy(HERE / script, folder)
 
@@ -58,7 +68,7 @@ def run_from(archive: Path, stand_in: Path | None, python: str, logs: Path) -> i
         folder = Path(scratch) / NAME
         if stand_in is not None:
             shutil.copy(stand_in, folder / "lib")
-        rehearsal = [] if stand_in is None else ["--rehearsal"]
+        rehearsal = [] if stand_in is None else ["--rehearsal", "--minutes", "60"]
         return subprocess.run([python, folder / "check.py", "--logs", logs, *rehearsal], check=False).returncode
 
 
@@ -78,7 +88,7 @@ def main() -> int:
     pack(build, archive)
     if options.rehearse or has_gpu(build):
         stand_in = build / "stand_in" / PLUGIN if options.rehearse else None
-        return run_from(archive, stand_in, options.python, build / "gpu-check-logs")
+        return run_from(archive, stand_in, options.python, build / "gpu-check-logs.tar.gz")
     print(f"There is no GPU here. On a machine that has one:\n  tar xf {archive.name} && python3 {NAME}/check.py")
     return 0
 

@@ -1,54 +1,124 @@
-"""Times PyTorch's training step of the network that `ortrain new unet` makes, channels-last and in mixed precision."""
+"""PyTorch's training step of the network that `ortrain new unet` makes, channels-last and in mixed precision."""
+
+from __future__ import annotations
 
 import argparse
 import json
 import resource
 import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-def stage(before: int, after: int) -> nn.Module:
-    def unit(channels: int) -> list[nn.Module]:
-        return [nn.Conv2d(channels, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
-
-    return nn.Sequential(*unit(before), *unit(after))
+FILTERS = [32, 64, 128, 256, 512]
 
 
-class Level(nn.Module):
-    """One level of the U, with `depth` more below it."""
-
-    def __init__(self, channels: int, filters: int, depth: int) -> None:
+class Stage(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
         super().__init__()
-        self.encode = stage(channels, filters)
-        self.below = nn.Sequential(
-            nn.MaxPool2d(2),
-            Level(filters, 2 * filters, depth - 1) if depth > 1 else stage(filters, 2 * filters),
-            nn.ConvTranspose2d(2 * filters, filters, 2, stride=2),
-        )
-        self.decode = stage(2 * filters, filters)
+        self.conv1, self.norm1 = nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after)
+        self.conv2, self.norm2 = nn.Conv2d(after, after, 3, padding=1, bias=False), nn.BatchNorm2d(after)
 
     def forward(self, x: Tensor) -> Tensor:
-        skip = self.encode(x)
-        return self.decode(torch.cat((skip, self.below(skip)), dim=1))
+        return self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_())).relu_()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=["eager", "compiled"])
-    parser.add_argument("device", choices=["cuda", "cpu"])
-    parser.add_argument("precision", choices=["bf16", "fp16"])
-    parser.add_argument("size", type=int, nargs=3, help="samples, height and width")
-    options = parser.parse_args()
+class UNet(nn.Module):
+    """Its parameters have the names that they have in ortrain's file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for level, filters in enumerate(FILTERS):
+            self.add_module(f"down{level}", Stage(FILTERS[level - 1] if level else 1, filters))
+        for level, filters in enumerate(FILTERS[:-1]):
+            stage = Stage(2 * filters, filters)
+            stage.upsample = nn.ConvTranspose2d(2 * filters, filters, 2, stride=2)
+            self.add_module(f"up{level}", stage)
+        self.head = nn.Conv2d(FILTERS[0], 1, 1)
+
+    def forward(self, x: Tensor, masks: Tensor) -> Tensor:
+        skips = []
+        for level in range(len(FILTERS)):
+            x = getattr(self, f"down{level}")(functional.max_pool2d(x, 2) if level else x)
+            skips.append(x)
+        for level in reversed(range(len(FILTERS) - 1)):
+            stage = getattr(self, f"up{level}")
+            x = stage(torch.cat((skips[level], stage.upsample(x)), dim=1))
+        return functional.binary_cross_entropy_with_logits(self.head(x), masks)
+
+
+def fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """The strings and parts of a protobuf message, by their numbers. The machine may not have the onnx package."""
+    position = 0
+
+    def integer() -> int:
+        nonlocal position
+        value = shift = 0
+        while True:
+            byte, position = message[position], position + 1
+            value, shift = value | (byte & 127) << shift, shift + 7
+            if byte < 128:
+                return value
+
+    while position < len(message):
+        number, kind = divmod(integer(), 8)
+        if kind == 0:
+            integer()
+            continue
+        length = integer() if kind == 2 else {1: 8, 5: 4}[kind]
+        yield number, message[position : position + length]
+        position += length
+
+
+def weights_in(model: Path) -> dict[str, Tensor]:
+    graph, initializer, name, raw_data = 7, 5, 8, 9
+    parts = fields(dict(fields(model.read_bytes()))[graph])
+    tensors = [dict(fields(part)) for number, part in parts if number == initializer]
+    return {each[name].decode(): torch.frombuffer(bytearray(each[raw_data]), dtype=torch.float32) for each in tensors}
+
+
+def autocast(options: argparse.Namespace) -> torch.autocast:
+    return torch.autocast(options.device, torch.bfloat16 if options.precision == "bf16" else torch.float16)
+
+
+def placed(thing: nn.Module | Tensor, options: argparse.Namespace) -> nn.Module | Tensor:
+    return thing.to(device=options.device, memory_format=torch.channels_last)
+
+
+def compare(options: argparse.Namespace) -> dict[str, object]:
+    """The folder has the pixels, and the model before and after one step of plain descent at a rate of 1."""
+    before, after = (weights_in(options.folder / name) for name in ("unet.onnx", "run/last.onnx"))
+    network = UNet()
+    for name, parameter in network.named_parameters():
+        parameter.data.copy_(before[name].view_as(parameter))
+    pixels = torch.frombuffer(bytearray((options.folder / "pixels").read_bytes()), dtype=torch.uint8)
+    images = placed(pixels.view(options.size[0], 1, *options.size[1:]) / 255, options)
+    with autocast(options):
+        loss = placed(network, options)(images, images.round())
+    scale = 2.0**16  # Keeps fp16's gradients from vanishing.
+    (scale * loss).backward()
+    expected = {name: parameter.grad.cpu().flatten() / scale for name, parameter in network.named_parameters()}
+    errors = {name: before[name] - after[name] - gradient for name, gradient in expected.items()}
+    whole, whole_error = (torch.cat(list(tensors.values())) for tensors in (expected, errors))
+    # A gradient that cancels to nearly nothing is measured by a tenth of the usual one.
+    least = whole.square().mean().sqrt() / 10
+    each = {name: float(errors[name].norm() / max(g.norm(), least * len(g) ** 0.5)) for name, g in expected.items()}
+    worst = max(each, key=lambda name: each[name])
+    return {"loss": loss.item(), "all": float(whole_error.norm() / whole.norm()), "worst": worst, "one": each[worst]}
+
+
+def measure(options: argparse.Namespace) -> dict[str, object]:
     on_gpu = options.device == "cuda"
     torch.backends.cudnn.benchmark = True
-    place = {"device": options.device, "memory_format": torch.channels_last}
-    network = nn.Sequential(Level(1, 32, 4), nn.Conv2d(32, 1, 1)).to(**place)
-    if options.mode == "compiled":
-        network = torch.compile(network, backend="inductor" if on_gpu else "eager")
-    images = torch.rand(options.size[0], 1, *options.size[1:]).to(**place)
+    network = placed(UNet(), options)
+    step: Callable[[Tensor, Tensor], Tensor] = network
+    if options.mode != "eager":
+        mode = None if options.mode == "compiled" else options.mode
+        step = torch.compile(network, mode=mode) if on_gpu else torch.compile(network, backend="eager")
+    images = placed(torch.rand(options.size[0], 1, *options.size[1:]), options)
     masks = images.round()
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
 
@@ -56,22 +126,36 @@ def main() -> None:
         began = time.perf_counter()
         for _ in range(steps):
             optimizer.zero_grad()
-            with torch.autocast(options.device, torch.bfloat16 if options.precision == "bf16" else torch.float16):
-                loss = functional.binary_cross_entropy_with_logits(network(images), masks)
+            torch.compiler.cudagraph_mark_step_begin()
+            with autocast(options):
+                loss = step(images, masks)
             loss.backward()
             optimizer.step()
         loss.item()
         return (time.perf_counter() - began) / steps
 
-    seconds_for(3 if on_gpu else 1)
-    if on_gpu:
-        # What cuDNN's search for algorithms took is no part of a step.
-        torch.cuda.empty_cache()
-        seconds_for(1)
-        torch.cuda.reset_peak_memory_stats()
-    seconds = seconds_for(10 if on_gpu else 1)
-    peak = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"seconds": seconds, "bytes": peak}))
+    seconds_for(5 if on_gpu else 1)
+    if not on_gpu:
+        return {"seconds": seconds_for(1), "bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    # What cuDNN's search for algorithms took is no part of a step.
+    torch.cuda.empty_cache()
+    seconds_for(1)
+    torch.cuda.reset_peak_memory_stats()
+    seconds = seconds_for(10)
+    # A graph's own pool is reserved, and never counted as allocated while it replays.
+    peak = torch.cuda.max_memory_reserved if options.mode == "reduce-overhead" else torch.cuda.max_memory_allocated
+    return {"seconds": seconds, "bytes": peak()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mode", choices=["eager", "compiled", "reduce-overhead", "compare"])
+    parser.add_argument("device", choices=["cuda", "cpu"])
+    parser.add_argument("precision", choices=["bf16", "fp16"])
+    parser.add_argument("size", type=int, nargs=3, help="samples, height and width")
+    parser.add_argument("--folder", type=Path, help="what `compare` reads")
+    options = parser.parse_args()
+    print(json.dumps(compare(options) if options.mode == "compare" else measure(options)))
 
 
 if __name__ == "__main__":
