@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "backends/cluster/backend.h"
 #include "backends/cpu/backend.h"
@@ -34,13 +35,28 @@ std::filesystem::path find_plugin(const char* file_name, const char* what, const
        (folders.back() / file_name).string(), needs);
 }
 
+// The plug-in takes a library that is already loaded, and a process must not have two of one name.
+void load_nvidias_wheels() {
+  const char* folder = std::getenv("ORTRAIN_NVIDIA_WHEELS");
+  if (folder == nullptr) return;
+  for (const std::filesystem::path file :
+       {"cu13/lib/libcublas.so.13", "cu13/lib/libnvrtc.so.13", "cudnn/lib/libcudnn.so.9", "nccl/lib/libnccl.so.2"}) {
+    if (dlopen(file.filename().c_str(), RTLD_LAZY | RTLD_NOLOAD) == nullptr)
+      dlopen((folder / ("nvidia" / file)).c_str(), RTLD_LAZY);
+  }
+}
+
 const GpuPlugin& load_gpu_plugin() {
+  load_nvidias_wheels();
   const std::filesystem::path path =
       find_plugin(kGpuPluginFile, "CUDA back end", "the CUDA toolkit, cuDNN 9 and NCCL are");
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, kGpuPluginSymbol);
   if (entry == nullptr) {
-    fail("cannot load the CUDA back end: {}. Add the folders of CUDA, cuDNN 9 and NCCL to LD_LIBRARY_PATH.", dlerror());
+    fail(
+        "cannot load the CUDA back end: {}. Add the folders of CUDA, cuDNN 9 and NCCL to LD_LIBRARY_PATH, or name a "
+        "folder of NVIDIA's wheels in ORTRAIN_NVIDIA_WHEELS.",
+        dlerror());
   }
   const GpuPlugin* plugin = reinterpret_cast<decltype(&ortrain_gpu_plugin)>(entry)(kGpuPluginVersion);
   if (plugin == nullptr)
@@ -81,7 +97,8 @@ std::unique_ptr<Backend> open_own_devices(const std::vector<std::string>& names,
   BackendOptions settings{.precision = options.precision.value_or(Precision::fp32),
                           .direct_convolutions = options.direct_convolutions,
                           .threads = threads,
-                          .autotune = options.autotune};
+                          .autotune = options.autotune,
+                          .nondeterministic = options.nondeterministic};
   if (std::ranges::all_of(names, is_cpu)) return make_cpu_backend(names, settings);
   if (std::ranges::any_of(names, is_cpu)) fail("--devices names both CPU devices and others. Use only one kind.");
   const GpuPlugin& plugin = plugin_for(names.front());

@@ -15,6 +15,7 @@ struct ExecutionOptions {
   std::optional<Precision> precision;  // By default fp32, or tf32 on GPUs that have it.
   bool direct_convolutions = false;
   bool autotune = false;
+  bool nondeterministic = false;
   int threads = 0;  // 0 for every core.
   PlanOptions plan;
   std::filesystem::path spill_directory;

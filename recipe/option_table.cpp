@@ -350,6 +350,7 @@ void add_devices(Options& table, ExecutionOptions& execution) {
   table.choice("algorithm", "auto, or direct to rule out Winograd and FFT convolutions", execution.direct_convolutions,
                {"auto", "direct"});
   table.flag("autotune", "Time the library's algorithms, and keep the fastest", execution.autotune);
+  table.flag("nondeterministic", "Admit GPU algorithms whose bits differ from run to run", execution.nondeterministic);
   table.value("threads", "N", "For all CPU devices together; 0 for every core", execution.threads).with(kLocal);
 }
 

@@ -48,17 +48,20 @@ int driver_version() {
   return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
 }
 
+// Another package may have loaded its own copy first, as PyTorch does.
+void require_version(const char* library, const void* function, size_t version, size_t oldest) {
+  if (version >= oldest) return;
+  Dl_info loaded{.dli_fname = ""};
+  dladdr(function, &loaded);
+  fail(
+      "{} {} is too old ('{}'). Put {} or later first in LD_LIBRARY_PATH. If it is PyTorch's, update that, or use "
+      "ortrain in another process.",
+      library, library_version(version), loaded.dli_fname, library_version(oldest));
+}
+
 void require_libraries() {
-  if (cudnnGetVersion() < kOldestCudnn) {
-    fail(
-        "cuDNN {} is too old: earlier versions than {} can give wrong results. Put a later one first in "
-        "LD_LIBRARY_PATH.",
-        library_version(cudnnGetVersion()), library_version(kOldestCudnn));
-  }
-  if (nccl_version() < kOldestNccl) {
-    fail("NCCL {} is too old. Put NCCL {} or later first in LD_LIBRARY_PATH.", library_version(nccl_version()),
-         library_version(kOldestNccl));
-  }
+  require_version("cuDNN", reinterpret_cast<const void*>(&cudnnGetErrorString), cudnnGetVersion(), kOldestCudnn);
+  require_version("NCCL", reinterpret_cast<const void*>(&ncclGetVersion), nccl_version(), kOldestNccl);
 }
 
 int count_gpus() {
