@@ -61,11 +61,14 @@ class Ranks(unittest.TestCase):
         with (self.folder / f"{out}.log").open("w") as log:
             job = subprocess.Popen(map(str, command), env=os.environ | environment, stdout=log, stderr=log)
         self.addCleanup(job.terminate)
-        deadline = time.monotonic() + 120
-        while not (self.folder / out / "last.onnx").exists():
-            self.assertTrue(job.poll() is None and time.monotonic() < deadline, "no checkpoint was written")
-            time.sleep(0.02)
+        self.wait_until_written(job, self.folder / out / "last.onnx")
         return job
+
+    def wait_until_written(self, job, file):
+        deadline = time.monotonic() + 120
+        while not file.exists():
+            self.assertTrue(job.poll() is None and time.monotonic() < deadline, f"{file.name} was not written")
+            time.sleep(0.02)
 
     def test_every_strategy_gives_the_answer_of_one_device(self):
         expected = self.loss(*self.train("alone", 3))
@@ -116,6 +119,34 @@ class Ranks(unittest.TestCase):
         steps = json.loads(run(*self.train("killed", 1, "--resume")).stdout)["steps"] + 2
         resumed = self.loss(*MPIRUN, "-n", 3, *self.train("killed", steps, "--resume"))
         self.assertAlmostEqual(resumed, self.loss(*self.train("unbroken", steps)), delta=0.02)
+
+    def test_a_file_that_one_rank_cannot_read_loses_no_training(self):
+        # The ranks read copies of their own, and the second loses its masks.
+        shutil.copytree(self.folder / "cells", self.folder / "second/cells")
+        first = self.train("lost", 1_000_000, "--cache", 0, "--strategy", "data")
+        first = [word.relative_to(self.folder) if "cells/" in str(word) else word for word in first]
+        command = [
+            *MPIRUN,
+            "-n",
+            1,
+            "--wdir",
+            self.folder,
+            *first,
+            ":",
+            "-n",
+            1,
+            "--wdir",
+            self.folder / "second",
+            *first,
+        ]
+        job = subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        self.addCleanup(job.terminate)
+        self.wait_until_written(job, self.folder / "lost/metrics.csv")
+        shutil.rmtree(self.folder / "second/cells/masks")
+        self.assertIn("rank 1: ", job.communicate(timeout=60)[1])
+        saved = json.loads(run(*self.train("lost", 1, "--resume")).stdout)
+        self.assertGreater(saved["steps"], 1)
+        self.assertAlmostEqual(saved["loss"], self.loss(*self.train("intact", saved["steps"])), delta=0.02)
 
     def test_a_hung_rank_ends_the_job(self):
         job = self.start_until_saved("hung", ORTRAIN_RANK_TIMEOUT="10")
