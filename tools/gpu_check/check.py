@@ -35,8 +35,9 @@ REHEARSAL_SIZES = [(2, 64, 48)]
 SPEED_TARGETS = {"eager": 1.5, "compiled": 1.15, "reduce-overhead": 1.15}
 MEMORY_TARGET = 0.55
 MOST_DATA_WAIT = 0.05
-# Relative, in bf16: the loss, all gradients together, and the worst tensor. See docs/gpu.md.
-TOLERANCES = (1e-2, 0.3, 0.6)
+LOSS_TOLERANCE = 1e-2
+# Rounding tips ReLUs, so our gradients may be this many times as far from float32's as PyTorch's mixed ones are.
+GRADIENT_SLACK = 1.5
 
 Size = tuple[int, int, int]
 
@@ -55,6 +56,18 @@ class CheckFailedError(Exception):
 
 class NoTimeError(Exception):
     pass
+
+
+def noisy_squares(seed: int, height: int, width: int) -> bytes:
+    """Grey pixels with something to learn at every level of the network."""
+    side, source = 24, random.Random(seed)
+    rows = []
+    for y in range(height):
+        if y % side == 0:
+            squares = b"".join(bytes([source.randrange(192)]) * side for _ in range(0, width, side))[:width]
+        noise = source.randbytes(width).translate(bytes(range(64)) * 4)
+        rows.append((int.from_bytes(squares, "big") + int.from_bytes(noise, "big")).to_bytes(width, "big"))
+    return b"".join(rows)
 
 
 def write_png(path: Path, pixels: bytes, width: int) -> None:
@@ -242,7 +255,7 @@ class Checker:
         folder = self.scratch / label(size)
         folder.mkdir()
         shutil.copy(self.model, folder)
-        samples = [random.Random(index).randbytes(size[1] * size[2]) for index in range(size[0])]
+        samples = [noisy_squares(index, size[1], size[2]) for index in range(size[0])]
         (folder / "pixels").write_bytes(b"".join(samples))
         for index, pixels in enumerate(samples):
             write_png(folder / f"images/{index}.png", pixels, size[2])
@@ -255,9 +268,12 @@ class Checker:
         if result is None:
             yield Row(name, "skipped", "PyTorch runs out of memory")
             return
-        errors = abs(loss["loss"] / result["loss"] - 1), result["all"], result["one"]
-        detail = f"loss off by {errors[0]:.1e}, gradients by {errors[1]:.1e}, {result['worst']} by {errors[2]:.1e}"
-        holds = all(error <= TOLERANCES[index] for index, error in enumerate(errors))
+        ours, mixed, loss_error = result["ours"], result["mixed"], abs(loss["loss"] / result["loss"] - 1)
+        detail = f"loss off by {loss_error:.1e}, gradients by {ours['all']:.1e} (PyTorch's own by {mixed['all']:.1e})"
+        detail += f", {ours['worst']} by {ours['one']:.1e} ({mixed['one']:.1e})"
+        holds = loss_error <= LOSS_TOLERANCE and all(
+            ours[key] <= GRADIENT_SLACK * mixed[key] + LOSS_TOLERANCE for key in ("all", "one")
+        )
         yield Row(name, "ok" if holds else "FAILED", detail, True)
 
     def checks(self) -> Iterator[tuple[str, Iterator[Row]]]:

@@ -88,26 +88,45 @@ def placed(thing: nn.Module | Tensor, options: argparse.Namespace) -> nn.Module 
     return thing.to(device=options.device, memory_format=torch.channels_last)
 
 
-def compare(options: argparse.Namespace) -> dict[str, object]:
-    """The folder has the pixels, and the model before and after one step of plain descent at a rate of 1."""
-    before, after = (weights_in(options.folder / name) for name in ("unet.onnx", "run/last.onnx"))
-    network = UNet()
-    for name, parameter in network.named_parameters():
-        parameter.data.copy_(before[name].view_as(parameter))
-    pixels = torch.frombuffer(bytearray((options.folder / "pixels").read_bytes()), dtype=torch.uint8)
-    images = placed(pixels.view(options.size[0], 1, *options.size[1:]) / 255, options)
-    with autocast(options):
-        loss = placed(network, options)(images, images.round())
-    scale = 2.0**16  # Keeps fp16's gradients from vanishing.
-    (scale * loss).backward()
-    expected = {name: parameter.grad.cpu().flatten() / scale for name, parameter in network.named_parameters()}
-    errors = {name: before[name] - after[name] - gradient for name, gradient in expected.items()}
+def errors_of(got: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, object]:
+    errors = {name: got[name] - gradient for name, gradient in expected.items()}
     whole, whole_error = (torch.cat(list(tensors.values())) for tensors in (expected, errors))
     # A gradient that cancels to nearly nothing is measured by a tenth of the usual one.
     least = whole.square().mean().sqrt() / 10
     each = {name: float(errors[name].norm() / max(g.norm(), least * len(g) ** 0.5)) for name, g in expected.items()}
     worst = max(each, key=lambda name: each[name])
-    return {"loss": loss.item(), "all": float(whole_error.norm() / whole.norm()), "worst": worst, "one": each[worst]}
+    return {"all": float(whole_error.norm() / whole.norm()), "worst": worst, "one": each[worst]}
+
+
+def compare(options: argparse.Namespace) -> dict[str, object]:
+    """How far our gradients and PyTorch's mixed ones are from those in float32.
+
+    The folder has the pixels, and the model before and after one step of plain descent at a rate of 1.
+    """
+    before, after = (weights_in(options.folder / name) for name in ("unet.onnx", "run/last.onnx"))
+    network = UNet()
+    for name, parameter in network.named_parameters():
+        parameter.data.copy_(before[name].view_as(parameter))
+    placed(network, options)
+    pixels = torch.frombuffer(bytearray((options.folder / "pixels").read_bytes()), dtype=torch.uint8)
+    images = placed(pixels.view(options.size[0], 1, *options.size[1:]) / 255, options)
+
+    def gradients_of(loss: Tensor) -> dict[str, Tensor]:
+        scale = 2.0**12  # Keeps fp16's gradients from vanishing.
+        network.zero_grad()
+        (scale * loss).backward()
+        return {name: parameter.grad.cpu().flatten() / scale for name, parameter in network.named_parameters()}
+
+    loss = network(images, images.round())
+    expected = gradients_of(loss)
+    with autocast(options):
+        mixed_loss = network(images, images.round())
+    ours = {name: before[name] - after[name] for name in expected}
+    return {
+        "loss": loss.item(),
+        "ours": errors_of(ours, expected),
+        "mixed": errors_of(gradients_of(mixed_loss), expected),
+    }
 
 
 def measure(options: argparse.Namespace) -> dict[str, object]:
