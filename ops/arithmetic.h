@@ -7,13 +7,43 @@
 
 namespace ortrain {
 
-// ReLU, leaky ReLU or nothing: what fused kernels can apply on the way.
-struct Activation {
-  float slope = 1;  // Below zero.
+// The shapes of activation that kernels know.
+enum class CurveKind : unsigned char { rectifier, relu6, hard_swish, silu, gelu };
+inline constexpr int kCurveCount = 5;
+inline constexpr const char* kCurveNames[kCurveCount] = {"relu", "relu6", "hard_swish", "silu", "gelu"};
 
-  ORTRAIN_HOST_DEVICE bool is_identity() const { return slope == 1; }
-  ORTRAIN_HOST_DEVICE float operator()(float x) const { return x > 0 ? x : x * slope; }
-  ORTRAIN_HOST_DEVICE float derivative(float x) const { return x > 0 ? 1 : slope; }
+template <typename T>
+struct CurvePoint {
+  T value;
+  T slope;
+};
+
+template <typename T>
+ORTRAIN_HOST_DEVICE inline CurvePoint<T> curve_at(CurveKind curve, T x) {
+  if (curve == CurveKind::gelu) {
+    const T share = (1 + std::erf(x * T(0.70710678118654752))) / 2;
+    return {x * share, share + x * std::exp(-x * x / 2) * T(0.39894228040143268)};
+  }
+  if (curve == CurveKind::silu) {
+    const T share = 1 / (1 + std::exp(-x));
+    return {x * share, share * (1 + x * (1 - share))};
+  }
+  if (curve == CurveKind::hard_swish) {
+    if (x <= -3) return {0, 0};
+    return x >= 3 ? CurvePoint<T>{x, 1} : CurvePoint<T>{x * (x + 3) / 6, x / 3 + T(0.5)};
+  }
+  if (x <= 0) return {0, 0};
+  return curve == CurveKind::relu6 && x >= 6 ? CurvePoint<T>{6, 0} : CurvePoint<T>{x, 1};
+}
+
+// What fused kernels can apply on the way. By default, nothing.
+struct Activation {
+  float slope = 1;  // Of a rectifier, below zero.
+  CurveKind curve = CurveKind::rectifier;
+
+  ORTRAIN_HOST_DEVICE bool is_rectifier() const { return curve == CurveKind::rectifier; }
+  ORTRAIN_HOST_DEVICE bool is_identity() const { return is_rectifier() && slope == 1; }
+  bool operator==(const Activation&) const = default;
 };
 
 // Comparisons give 0 or 1.
@@ -38,6 +68,8 @@ enum class Opcode : unsigned char {
   sigmoid,
   softplus,
   rectify,        // a > 0 ? a : a * immediate
+  curve,          // The immediate is a CurveKind.
+  curve_slope,    // Its derivative, which has no gradient itself.
   stop_gradient,  // a, with a gradient of zero
   // Two operands.
   add,
@@ -101,6 +133,11 @@ ORTRAIN_HOST_DEVICE inline T evaluate(Opcode opcode, T a, T b, T c, T immediate)
       return (a > 0 ? a : 0) + std::log1p(std::exp(-std::fabs(a)));
     case Opcode::rectify:
       return a > 0 ? a : a * immediate;
+    case Opcode::curve:
+    case Opcode::curve_slope: {
+      const CurvePoint<T> point = curve_at(static_cast<CurveKind>(static_cast<int>(immediate)), a);
+      return opcode == Opcode::curve ? point.value : point.slope;
+    }
     case Opcode::add:
       return a + b;
     case Opcode::subtract:

@@ -39,8 +39,8 @@ std::string Convolution::name() const {
 std::string Convolution::describe() const {
   std::string result = text("{} {} groups {} of {}", name(), to_string(window), groups, to_string(sources));
   if (bias) result += " + bias";
-  if (addend) result += " + addend";
-  if (!activation.is_identity()) result += text(" slope {}", activation.slope);
+  if (addend) result += gated ? " gated by" : " + addend";
+  if (!activation.is_identity()) result += " " + to_string(activation);
   if (!split.empty()) result += " split " + to_string(split);
   if (statistics != Statistics::none) result += " with moments";
   return result;
@@ -133,7 +133,8 @@ InputRole Convolution::role(const Signature& /*signature*/, int input) const {
 }
 
 std::string ConvolutionWeightGradient::describe() const {
-  return text("{} {} groups {} of {} and {}", name(), to_string(window), groups, to_string(dense), to_string(strided));
+  return text("{} {} groups {} of {} and {}{}", name(), to_string(window), groups, to_string(dense),
+              through_normalize ? "the gradient through " : "", to_string(strided));
 }
 
 std::vector<TensorType> ConvolutionWeightGradient::infer(const std::vector<TensorType>& inputs) const {
@@ -147,6 +148,7 @@ Domain ConvolutionWeightGradient::domain(const Signature& signature) const {
   Domain domain{.extents = positions(signature.inputs[first_strided_input()].shape)};
   append_links(dense, signature, domain);
   append_links(strided, signature, domain);
+  if (through_normalize) append_links(strided, signature, domain);
   domain.outputs.emplace_back(window.size() + 2, kNoAxis);
   return domain;
 }
@@ -159,7 +161,7 @@ Region ConvolutionWeightGradient::reads(const Signature& signature, const Domain
 
 InputRole ConvolutionWeightGradient::role(const Signature& /*signature*/, int input) const {
   const bool is_x = is_activation(dense, input) || is_activation(strided, input - first_strided_input());
-  return is_x ? InputRole::activation : InputRole::parameter;
+  return is_x || input == dy_input() ? InputRole::activation : InputRole::parameter;
 }
 
 Shape ConvolutionWeightGradient::local_form(const Region& part, const std::vector<Region>& reads) const {

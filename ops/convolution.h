@@ -14,7 +14,8 @@ enum class Statistics { none, per_channel, per_sample };
 Shape statistics_shape(Statistics statistics, const Shape& activation);
 
 // Inputs: the sources, the weight, then a bias [channels] if `bias`, then a tensor of the result's shape if `addend`.
-// The result is activation(convolution + bias + addend).
+// The result is activation(convolution + bias + addend). If `gated`, it is (convolution + bias) times the activation's
+// derivative at the addend: the gradient through an activation that came before the forward convolution.
 // Outputs: the result, cut along the channels if `split` is not empty; then, unless `statistics` is none, the f64 sums
 // of the result and of its squares, as Moments gives them. A split result has no addend and no statistics.
 class Convolution final : public Op {
@@ -32,6 +33,7 @@ class Convolution final : public Op {
   // The rest is set by fusion, after differentiation. Only ungrouped convolutions get several sources or a split.
   Sources sources{Source{}};
   bool addend = false;
+  bool gated = false;
   Activation activation;
   Shape split;
   Statistics statistics = Statistics::none;
@@ -56,6 +58,8 @@ class Convolution final : public Op {
 
 // Inputs: the sources of the dense side, then those of the strided side. Output: the weight's gradient, always f32.
 // The domain is the strided side, and all of it is reduced.
+// If `through_normalize`, the strided side is what NormalizeGradient would give. Its one source holds that op's x,
+// scale and shift, and three more inputs its dy, slope and offset.
 class ConvolutionWeightGradient final : public Op {
  public:
   ConvolutionWeightGradient(Window window, int64_t groups) : window(std::move(window)), groups(groups) {}
@@ -64,8 +68,10 @@ class ConvolutionWeightGradient final : public Op {
   int64_t groups;
   Sources dense{Source{}};
   Sources strided{Source{}};
+  bool through_normalize = false;
 
   int first_strided_input() const { return input_count(dense); }
+  int dy_input() const { return first_strided_input() + input_count(strided); }
 
   std::string name() const override { return "ConvolutionWeightGradient"; }
   std::string describe() const override;

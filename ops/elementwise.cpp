@@ -212,7 +212,9 @@ std::vector<ValueId> differentiate(Graph& graph, ValueId loss, const std::vector
 std::optional<Activation> Elementwise::as_activation() const {
   const std::vector<Term>& terms = expression.terms;
   const bool lone = terms.size() == 2 && expression.results == std::vector{1} && terms[0].opcode == Opcode::input;
-  if (!lone || terms[1].opcode != Opcode::rectify || dtypes[0] != DType::f32) return std::nullopt;
+  if (!lone || dtypes[0] != DType::f32) return std::nullopt;
+  if (terms[1].opcode == Opcode::curve) return Activation{0, static_cast<CurveKind>(terms[1].immediate)};
+  if (terms[1].opcode != Opcode::rectify) return std::nullopt;
   return Activation{static_cast<float>(terms[1].immediate)};
 }
 

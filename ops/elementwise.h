@@ -20,7 +20,7 @@ class Elementwise final : public Op {
   Shape shape;
   std::vector<DType> dtypes;  // Of the outputs.
 
-  // The two formulas that other kernels can absorb: a lone rectifier, and the sum of two inputs.
+  // The two formulas that other kernels can absorb: a lone activation, and the sum of two inputs.
   std::optional<Activation> as_activation() const;
   bool is_sum() const;
 

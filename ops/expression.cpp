@@ -8,11 +8,11 @@
 namespace ortrain {
 namespace {
 
-constexpr std::array kOpcodeNames{"input",         "constant", "negate",   "abs",        "sign",     "floor",
-                                  "ceil",          "round",    "sqrt",     "exp",        "log",      "sin",
-                                  "cos",           "tanh",     "erf",      "sigmoid",    "softplus", "rectify",
-                                  "stop_gradient", "add",      "subtract", "multiply",   "divide",   "power",
-                                  "maximum",       "minimum",  "less",     "less_equal", "equal",    "select"};
+constexpr std::array kOpcodeNames{"input", "constant",   "negate",   "abs",     "sign",  "floor",       "ceil",
+                                  "round", "sqrt",       "exp",      "log",     "sin",   "cos",         "tanh",
+                                  "erf",   "sigmoid",    "softplus", "rectify", "curve", "curve_slope", "stop_gradient",
+                                  "add",   "subtract",   "multiply", "divide",  "power", "maximum",     "minimum",
+                                  "less",  "less_equal", "equal",    "select"};
 static_assert(kOpcodeNames.size() == static_cast<size_t>(Opcode::select) + 1);
 
 // Where it can, a derivative is written in terms of the result, so that the operand need not be kept.
@@ -40,6 +40,8 @@ Scalar through_unary(const Term& term, Scalar x, Scalar y, Scalar gradient) {
       return gradient * y * (1 - y);
     case Opcode::softplus:
       return gradient * x.apply(Opcode::sigmoid);
+    case Opcode::curve:
+      return gradient * x.apply(Opcode::curve_slope, term.immediate);
     case Opcode::rectify: {
       const Scalar below = term.immediate == 0 ? gradient.constant(0) : gradient * term.immediate;
       return (0 < (term.immediate >= 0 ? y : x)).select(gradient, below);

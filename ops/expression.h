@@ -12,7 +12,7 @@ namespace ortrain {
 struct Term {
   Opcode opcode = Opcode::constant;
   std::array<int, 3> operands{};  // Earlier terms. Those past the opcode's arity are 0.
-  double immediate = 0;           // The constant, the slope, or the number of the input.
+  double immediate = 0;           // The constant, the slope, the curve, or the number of the input.
 
   bool operator==(const Term&) const = default;
 };

@@ -44,11 +44,14 @@ InputRole MaxPoolGradient::role(const Signature& /*signature*/, int input) const
 }
 
 std::string MaxPoolGradient::describe() const {
-  return text("MaxPoolGradient {} of {}{}", to_string(window), to_string(Sources{source}), addend ? " + addend" : "");
+  return text("MaxPoolGradient {} of {}{}{}", to_string(window), to_string(Sources{source}), addend ? " + addend" : "",
+              sums ? " with sums" : "");
 }
 
 std::vector<TensorType> MaxPoolGradient::infer(const std::vector<TensorType>& inputs) const {
-  return {{joined_shape({source}, inputs, 1, window.size()), inputs[0].dtype}};
+  std::vector<TensorType> outputs{{joined_shape({source}, inputs, 1, window.size()), inputs[0].dtype}};
+  if (sums) outputs.insert(outputs.end(), 2, {inputs[2].shape, DType::f64});
+  return outputs;
 }
 
 Domain MaxPoolGradient::domain(const Signature& signature) const {
@@ -57,6 +60,7 @@ Domain MaxPoolGradient::domain(const Signature& signature) const {
   Domain domain{{result.begin(), result.end() - 1}, {links}, {links}};
   append_links({source}, signature, domain);
   if (addend) domain.inputs.push_back(links);
+  if (sums) domain.outputs.insert(domain.outputs.end(), 2, per_channel_links(signature.outputs.back().shape));
   return domain;
 }
 
@@ -69,7 +73,11 @@ Shape MaxPoolGradient::local_form(const Region& part, const std::vector<Region>&
 Region MaxPoolGradient::reads(const Signature& signature, const Domain& domain, int input, const Region& part) const {
   if (input > 1) return Op::reads(signature, domain, input, part);
   const Region windows = strided_region(window, part, signature.inputs[0].shape);
-  return input == 0 ? windows : dense_region(window, windows, signature.inputs[1].shape);
+  if (input == 0) return windows;
+  Region seen = dense_region(window, windows, signature.inputs[1].shape);
+  if (!sums) return seen;
+  const Region summed = Op::reads(signature, domain, input, part);
+  return is_empty(seen) ? summed : bounding_box(seen, summed);
 }
 
 }  // namespace ortrain

@@ -1,5 +1,5 @@
 // Max pooling and its gradient. Padding never wins; a window that holds nothing else gives minus infinity.
-// Average pooling is a Resample.
+// A source's activation is a rectifier. Average pooling is a Resample.
 #pragma once
 
 #include "ops/window.h"
@@ -30,7 +30,8 @@ class MaxPool final : public Op {
 // Inputs: the pooled tensor's gradient, the source, then a tensor to add to the result if `addend`.
 // Output: the gradient of what the pool saw, that is, after the source's activation. Each window gives its gradient to
 // its first maximum in row-major order. The source's region holds every window that touches the output's region, so it
-// can differ from that region on either side.
+// can differ from that region on either side. If `sums`, it holds that region too, the source is affine, and two more
+// outputs are what NormalizeSums would give for the first one and the source.
 class MaxPoolGradient final : public Op {
  public:
   explicit MaxPoolGradient(Window window) : window(std::move(window)) {}
@@ -38,6 +39,7 @@ class MaxPoolGradient final : public Op {
   Window window;
   Source source;
   bool addend = false;
+  bool sums = false;
 
   int addend_input() const { return 1 + source.input_count(); }
 
@@ -47,7 +49,7 @@ class MaxPoolGradient final : public Op {
   Domain domain(const Signature& signature) const override;
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
   Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
-  bool may_overwrite(int /*output*/, int input) const override { return addend && input == addend_input(); }
+  bool may_overwrite(int output, int input) const override { return addend && output == 0 && input == addend_input(); }
   Narrowing narrowing() const override { return Narrowing::follows; }
   InputRole role(const Signature& signature, int input) const override;
 };

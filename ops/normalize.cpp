@@ -9,11 +9,11 @@
 namespace ortrain {
 namespace {
 
-// Checks that the inputs from `first` on are per-channel operands of one shape.
-void require_per_channel(const std::vector<TensorType>& inputs, size_t first) {
-  const Shape& x = inputs[0].shape;
+// Checks that the inputs from `first` on, but for a projection, are per-channel operands of the one before them.
+void require_per_channel(const std::vector<TensorType>& inputs, size_t first, bool projected = false) {
+  const Shape& x = inputs[first - 1].shape;
   if (x.size() < 2) fail("its input is {}, but must have a batch and channels", to_string(x));
-  for (size_t i = first; i < inputs.size(); ++i) {
+  for (size_t i = first; i < inputs.size() - (projected ? 1 : 0); ++i) {
     const Shape& shape = inputs[i].shape;
     if (shape != inputs[first].shape || (shape != statistics_shape(Statistics::per_channel, x) &&
                                          shape != statistics_shape(Statistics::per_sample, x))) {
@@ -52,10 +52,17 @@ Domain Moments::domain(const Signature& signature) const {
   return broadcast_domain(signature, signature.inputs[0].shape);
 }
 
-std::string ChannelAffine::describe() const { return text("{} slope {}", name(), activation.slope); }
+std::string ChannelAffine::describe() const {
+  return text("{} {}{}", name(), to_string(activation), projected ? " of a projection" : "");
+}
 
 Domain ChannelAffine::domain(const Signature& signature) const {
-  return broadcast_domain(signature, signature.inputs[0].shape);
+  Domain domain = broadcast_domain(signature, signature.inputs[projected ? 1 : 0].shape);
+  if (projected) {
+    domain.inputs.front().back() = kNoAxis;
+    std::fill(domain.inputs.back().begin(), domain.inputs.back().end() - 1, kNoAxis);
+  }
+  return domain;
 }
 
 InputRole ChannelAffine::role(const Signature& /*signature*/, int input) const {
@@ -83,13 +90,15 @@ void Normalize::differentiate(GradientBuilder& builder) const {
 }
 
 std::vector<TensorType> NormalizeSums::infer(const std::vector<TensorType>& inputs) const {
-  require_per_channel(inputs, 2);
-  return {2, TensorType{inputs[2].shape, DType::f64}};
+  require_per_channel(inputs, 2, projected);
+  std::vector outputs(2, TensorType{inputs[2].shape, DType::f64});
+  if (normalizes) outputs.insert(outputs.begin(), inputs[1]);
+  return outputs;
 }
 
 std::vector<TensorType> NormalizeGradient::infer(const std::vector<TensorType>& inputs) const {
-  require_per_channel(inputs, 2);
-  return {inputs[0]};
+  require_per_channel(inputs, 2, projected);
+  return {inputs[1]};
 }
 
 MeanAndVariance mean_and_variance(Graph& graph, ValueId x, Statistics statistics, int64_t groups) {

@@ -26,6 +26,10 @@ class ChannelAffine : public Op {
   explicit ChannelAffine(Activation activation = {}) : activation(activation) {}
 
   Activation activation;
+  // Set by fusion, for the halves of the gradient. Then dy has only a few channels, K, and stands for its product with
+  // a last input [K, 1..., C]: the input gradient of a network's head, which is never stored.
+  bool projected = false;
+  static constexpr int kMostProjected = 4;
 
   std::string describe() const override;
   Domain domain(const Signature& signature) const override;
@@ -46,10 +50,12 @@ class Normalize final : public ChannelAffine {
 };
 
 // Inputs: dy, x, scale, shift. With g = dy * activation.derivative(x * scale + shift), the outputs are the f64 sums of
-// g * x and of g: the gradients of the scale and of the shift.
+// g * x and of g: the gradients of the scale and of the shift. If `normalizes`, Normalize's result comes before them.
 class NormalizeSums final : public ChannelAffine {
  public:
   using ChannelAffine::ChannelAffine;
+
+  bool normalizes = false;
 
   std::string name() const override { return "NormalizeSums"; }
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
@@ -63,7 +69,7 @@ class NormalizeGradient final : public ChannelAffine {
 
   std::string name() const override { return "NormalizeGradient"; }
   std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
-  bool may_overwrite(int /*output*/, int input) const override { return input <= 1; }
+  bool may_overwrite(int /*output*/, int input) const override { return input == 1 || (input == 0 && !projected); }
 };
 
 struct MeanAndVariance {
@@ -76,7 +82,7 @@ MeanAndVariance mean_and_variance(Graph& graph, ValueId x, Statistics statistics
 // (x - mean) / sqrt(variance + epsilon) * gamma + beta. All but x are [C] or [1 or N, 1..., C].
 ValueId normalize(Graph& graph, ValueId x, MeanAndVariance statistics, ValueId gamma, ValueId beta, double epsilon);
 
-// Lets each Normalize take in a rectifier that alone reads its result. Done before differentiation, this spares the
+// Lets each Normalize take in an activation that alone reads its result. Done before differentiation, this spares the
 // backward pass a tensor a layer.
 void absorb_activations(Graph& graph);
 

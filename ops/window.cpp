@@ -1,5 +1,7 @@
 #include "ops/window.h"
 
+#include <algorithm>
+
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -56,6 +58,11 @@ std::string to_string(const Window& window) {
               list(&WindowAxis::dilation), list(&WindowAxis::pad));
 }
 
+bool is_pointwise(const Window& window, const Shape& dense, const Shape& strided) {
+  const auto is_point = [](const WindowAxis& axis) { return axis.size == 1 && axis.stride == 1 && axis.pad == 0; };
+  return std::ranges::all_of(window, is_point) && spatial_extents(dense) == spatial_extents(strided);
+}
+
 void require_valid(const Window& window, const Shape& extents) {
   if (window.empty() || window.size() > 3) fail("it has {} spatial axes; 1 to 3 are supported", window.size());
   for (const WindowAxis& axis : window) {
@@ -82,12 +89,17 @@ int input_count(const Sources& sources) {
   return count;
 }
 
+std::string to_string(Activation activation) {
+  return activation.is_rectifier() ? text("slope {}", activation.slope)
+                                   : kCurveNames[static_cast<int>(activation.curve)];
+}
+
 std::string to_string(const Sources& sources) {
   std::string result;
   for (const Source& source : sources) {
     result += result.empty() ? "" : " ++ ";
     result += source.affine ? "affine" : "plain";
-    if (!source.activation.is_identity()) result += text(" slope {}", source.activation.slope);
+    if (!source.activation.is_identity()) result += " " + to_string(source.activation);
   }
   return "[" + result + "]";
 }

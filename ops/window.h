@@ -36,6 +36,8 @@ Window local_window(const Window& window, const Operand& dense, const Operand& s
 // What that adds to the padding along each axis.
 Shape window_shifts(const Window& window, const Region& dense, const Region& strided);
 std::string to_string(const Window& window);
+// Whether each pixel of one side looks at the same pixel of the other, and at no more.
+bool is_pointwise(const Window& window, const Shape& dense, const Shape& strided);
 // Throws an Error unless the window and the spatial extents of its result make sense.
 void require_valid(const Window& window, const Shape& extents);
 
@@ -57,6 +59,7 @@ using Sources = std::vector<Source>;
 
 int input_count(const Sources& sources);
 std::string to_string(const Sources& sources);
+std::string to_string(Activation activation);
 
 // What the ops of this family share in their rules. Their domains are [N, spatial...]: channels stay whole.
 // The shape that the sources, starting at input `first`, stand for. Throws an Error if they do not fit together.

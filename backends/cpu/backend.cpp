@@ -65,6 +65,9 @@ class CpuBackend final : public Backend {
   const BackendOptions& options() const override { return options_; }
 
   bool reads_bands(const Op& op, int input) const override { return cpu::reads_bands(op, input); }
+  std::optional<int64_t> overhead_bytes(const Op& op, const Signature& signature) const override {
+    return cpu::overhead_bytes(op, signature);
+  }
   KernelPtr make_kernel(int /*device*/, const KernelRequest& request) override {
     return cpu::make_kernel(request, device_);
   }

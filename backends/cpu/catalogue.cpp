@@ -2,8 +2,10 @@
 
 #include <typeinfo>
 
+#include "ops/cast.h"
 #include "ops/dropout.h"
 #include "ops/elementwise.h"
+#include "ops/formula_sums.h"
 #include "ops/matmul.h"
 #include "ops/max_pool.h"
 #include "ops/movement.h"
@@ -13,12 +15,19 @@
 #include "ops/update.h"
 
 namespace ortrain::cpu {
+
+// Each is defined beside its kernel.
+using Maker = KernelPtr(const KernelRequest&, const Device&);
+Maker make_convolution, make_weight_gradient, make_matmul, make_elementwise, make_reduce, make_resample, make_max_pool,
+    make_max_pool_gradient, make_moments, make_normalize, make_normalize_sums, make_normalize_gradient, make_dropout,
+    make_update, make_transpose, make_concat, make_split, make_copy_box, make_formula_sums, make_cast;
+
 namespace {
 
 struct Entry {
   const std::type_info& op;
-  KernelPtr (*make)(const KernelRequest&, const Device&);
-  bool only_moves = false;
+  Maker* make;
+  bool takes_narrow_types = false;
 };
 
 const Entry kCatalogue[] = {
@@ -26,6 +35,7 @@ const Entry kCatalogue[] = {
     {typeid(ConvolutionWeightGradient), make_weight_gradient},
     {typeid(MatMul), make_matmul},
     {typeid(Elementwise), make_elementwise},
+    {typeid(FormulaSums), make_formula_sums},
     {typeid(Reduce), make_reduce},
     {typeid(Resample), make_resample},
     {typeid(MaxPool), make_max_pool},
@@ -36,6 +46,7 @@ const Entry kCatalogue[] = {
     {typeid(NormalizeGradient), make_normalize_gradient},
     {typeid(Dropout), make_dropout},
     {typeid(Update), make_update},
+    {typeid(Cast), make_cast, true},
     {typeid(Transpose), make_transpose, true},
     {typeid(Concat), make_concat, true},
     {typeid(Split), make_split, true},
@@ -57,7 +68,7 @@ KernelPtr make_kernel(const KernelRequest& request, const Device& device) {
   const Op& op = *request.op;
   for (const Entry& entry : kCatalogue) {
     if (entry.op != typeid(op)) continue;
-    if (!entry.only_moves) refuse_narrow_types(request);
+    if (!entry.takes_narrow_types) refuse_narrow_types(request);
     return entry.make(request, device);
   }
   fail("CPU devices have no kernel for {}", op.describe());

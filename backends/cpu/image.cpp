@@ -40,7 +40,7 @@ Input::Input(const KernelRequest& request, const Sources& sources, int first_inp
     const int64_t width = request.inputs[index].whole.back();
     const bool per_sample = source.affine && request.inputs[index + 1].whole.front() > 1;
     parts.push_back({{channels, channels + width},
-                     source.activation.slope,
+                     source.activation,
                      source.affine,
                      per_sample ? width : 0,
                      bands_of(request, index)});

@@ -67,14 +67,14 @@ struct Input {
 
   struct Part {
     Range channels;
-    float slope = 1;
+    Activation activation;
     bool affine = false;
     int64_t affine_stride = 0;  // From one sample's scales to the next.
     std::vector<Band> bands;    // One, unless the request has more.
     const float* scale = nullptr;
     const float* shift = nullptr;
 
-    bool is_plain() const { return !affine && slope == 1; }
+    bool is_plain() const { return !affine && activation.is_identity(); }
     const Band& band_holding(int64_t row) const {
       return *std::find_if(bands.begin(), bands.end() - 1, [&](const Band& band) { return row < band.rows.end; });
     }

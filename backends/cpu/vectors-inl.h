@@ -10,6 +10,8 @@
 
 #include <cstdint>
 
+#include "ops/arithmetic.h"
+
 // For lambdas in inner loops.
 #define ORTRAIN_INLINE __attribute__((always_inline))
 
@@ -53,28 +55,109 @@ HWY_INLINE void for_each_vector(int64_t count, Body body) {
   if (index < count) body(index, FirstLanes{count - index});
 }
 
-HWY_INLINE Floats activate(Floats x, Floats slope) {
-  return hn::IfThenElse(hn::Gt(x, hn::Zero(kFloats)), x, hn::Mul(x, slope));
+// Coefficients from the highest power down.
+template <size_t kCount>
+HWY_INLINE Floats polynomial(Floats x, const float (&coefficients)[kCount]) {
+  Floats sum = splat(coefficients[0]);
+#pragma GCC unroll 8
+  for (size_t i = 1; i < kCount; ++i) sum = hn::MulAdd(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
+// 2 to the power of x <= 0, to 2e-7 of itself, and 0 where that would be denormal.
+HWY_INLINE Floats exp2_of_negative(Floats x) {
+  // In the sum with this, a float's last bits are its nearest whole number plus the bias of an exponent.
+  const Floats rounder = splat(0x1.8p23F + 127);
+  x = hn::Max(x, splat(-127));
+  const Floats shifted = hn::Add(x, rounder);
+  const Floats rest = hn::Sub(x, hn::Sub(shifted, rounder));
+  const Floats power =
+      hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<decltype(kFloats)>(), shifted)));
+  return hn::Mul(power,
+                 polynomial(rest, {0.00132647246F, 0.00967151361F, 0.0555073376F, 0.240222421F, 0.693146978F, 1.F}));
+}
+
+inline constexpr float kLog2E = 1.44269504F;
+
+// Kernels are compiled once for each of these two kinds of activation. gate() is what passes back through it.
+struct Rectifier {
+  HWY_INLINE explicit Rectifier(float slope) : slope(splat(slope)) {}
+
+  HWY_INLINE Floats operator()(Floats x) const { return gate(x, x); }
+  HWY_INLINE Floats gate(Floats gradient, Floats x) const {
+    return hn::IfThenElse(hn::Gt(x, hn::Zero(kFloats)), gradient, hn::Mul(gradient, slope));
+  }
+
+  Floats slope;
+};
+
+// The curves of curve_at(), but for the rectifier.
+struct Curved {
+  HWY_INLINE Floats operator()(Floats x) const {
+    if (curve == CurveKind::gelu) return hn::Mul(x, normal_share(x, bell(x)));
+    if (curve == CurveKind::silu) return hn::Mul(x, logistic(x));
+    if (curve == CurveKind::hard_swish) return hn::Mul(x, clamped(hn::MulAdd(x, splat(1.F / 6), splat(0.5F)), 1));
+    return clamped(x, 6);
+  }
+
+  HWY_INLINE Floats gate(Floats gradient, Floats x) const {
+    if (curve == CurveKind::gelu) {
+      const Floats density = bell(x);
+      return hn::Mul(gradient, hn::MulAdd(hn::Mul(x, splat(0.39894228F)), density, normal_share(x, density)));
+    }
+    if (curve == CurveKind::silu) {
+      const Floats share = logistic(x);
+      return hn::Mul(hn::Mul(gradient, share), hn::MulAdd(x, hn::Sub(splat(1), share), splat(1)));
+    }
+    if (curve == CurveKind::relu6) return hn::IfThenElseZero(hn::And(hn::Gt(x, splat(0)), hn::Lt(x, splat(6))), gradient);
+    const Floats between = hn::Mul(gradient, hn::MulAdd(x, splat(1.F / 3), splat(0.5F)));
+    return hn::IfThenZeroElse(hn::Le(x, splat(-3)), hn::IfThenElse(hn::Ge(x, splat(3)), gradient, between));
+  }
+
+  // It keeps a NaN.
+  static HWY_INLINE Floats clamped(Floats x, float most) {
+    return hn::IfThenZeroElse(hn::Le(x, splat(0)), hn::IfThenElse(hn::Ge(x, splat(most)), splat(most), x));
+  }
+  static HWY_INLINE Floats logistic(Floats x) {
+    const Floats small = exp2_of_negative(hn::Mul(hn::Abs(x), splat(-kLog2E)));
+    return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(small, splat(1)));
+  }
+  static HWY_INLINE Floats bell(Floats x) { return exp2_of_negative(hn::Mul(hn::Mul(x, splat(-kLog2E / 2)), x)); }
+  // The normal distribution below x, to 1e-7: formula 26.2.17 of Abramowitz and Stegun.
+  static HWY_INLINE Floats normal_share(Floats x, Floats bell) {
+    const Floats t = hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.2316419F), splat(1)));
+    const Floats tail = hn::Mul(
+        hn::Mul(t, bell), polynomial(t, {0.530702715F, -0.726576014F, 0.710706871F, -0.142248368F, 0.127414796F}));
+    return hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail));
+  }
+
+  CurveKind curve;
+};
+
+template <typename Body>
+HWY_INLINE void with_activation(Activation activation, Body body) {
+  if (activation.is_rectifier()) return body(Rectifier(activation.slope));
+  body(Curved{activation.curve});
 }
 
 // A source's activation(x * scale + shift), for one vector of channels. Without a scale there is no shift.
+template <typename Kind>
 struct Affine {
   Floats scale = splat(1);
   Floats shift = splat(0);
-  Floats slope;
+  Kind activation;
 
   template <typename Lanes>
-  HWY_INLINE Affine(const float* scales, const float* shifts, float slope, int64_t index, Lanes lanes)
-      : slope(splat(slope)) {
+  HWY_INLINE Affine(const float* scales, const float* shifts, Kind activation, int64_t index, Lanes lanes)
+      : activation(activation) {
     if (scales == nullptr) return;
     scale = lanes.load(scales + index);
     shift = lanes.load(shifts + index);
   }
 
-  HWY_INLINE Floats operator()(Floats x) const { return activate(hn::MulAdd(x, scale, shift), slope); }
-  // What passes back through the activation.
+  HWY_INLINE Floats operator()(Floats x) const { return activation(hn::MulAdd(x, scale, shift)); }
   HWY_INLINE Floats gate(Floats gradient, Floats x) const {
-    return hn::IfThenElse(hn::Gt(hn::MulAdd(x, scale, shift), hn::Zero(kFloats)), gradient, hn::Mul(gradient, slope));
+    return activation.gate(gradient, hn::MulAdd(x, scale, shift));
   }
 };
 

@@ -13,17 +13,6 @@ constexpr int kDescribedGpusPerMachine = 8;
 
 bool has_precision(const Gpu& gpu, Precision precision) { return std::ranges::count(gpu.precisions(), precision) > 0; }
 
-// The recipe for whichever of the ops the request is for, if any.
-template <typename... Ops, typename... Extra>
-std::optional<Recipe> recipe_among(const KernelRequest& request, Extra&&... extra) {
-  std::optional<Recipe> recipe;
-  const auto consider = [&](const auto* op) {
-    if (op != nullptr) recipe = recipe_for(*op, request, extra...);
-  };
-  (consider(dynamic_cast<const Ops*>(request.op.get())), ...);
-  return recipe;
-}
-
 class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(std::vector<Gpu> gpus, const BackendOptions& options)
@@ -44,13 +33,11 @@ class CudaBackend final : public GpuBackend {
   const BackendOptions& options() const override { return options_; }
 
   std::shared_ptr<const Kernel> make_kernel(int device, const KernelRequest& request) override {
-    std::optional<Recipe> recipe =
-        recipe_among<Elementwise, Reduce, Dropout, Update, Moments, Normalize, NormalizeSums, NormalizeGradient,
-                     MaxPool, MaxPoolGradient, Transpose, Concat, Split, CopyBox, Resample>(request);
-    if (!recipe) recipe = recipe_among<MatMul>(request, options_.precision);
-    if (!recipe) recipe = recipe_among<Convolution, ConvolutionWeightGradient>(request, engines(device));
-    if (!recipe) fail("there is no GPU kernel for {}. Use --devices cpu:0.", request.op->name());
-    return kernel_of(std::move(*recipe), device, request);
+    const Libraries libraries{options_.precision, [&]() -> EngineChooser& { return engines(device); }};
+    return kernel_of(make_recipe(request, libraries), device, request);
+  }
+  std::optional<int64_t> overhead_bytes(const Op& op, const Signature& signature) const override {
+    return overhead_of(op, signature);
   }
 
   Memory allocate(int device, int64_t bytes) override { return allocate_on(devices_->gpus.at(device), bytes); }

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "backends/cuda/device/array.h"
+#include "backends/cuda/device/columns.h"
 #include "backends/cuda/stream.h"
 
 namespace ortrain::cuda {
@@ -64,6 +64,30 @@ inline Array output_array(const KernelRequest& request, const KernelArguments& a
   return {arguments.outputs[output], request.outputs[output].dtype};
 }
 
+// For the kernel's last `count` outputs.
+inline SliceSums sums_into(const KernelRequest& request, const KernelArguments& arguments, int64_t workspace_offset = 0,
+                           int count = 2) {
+  SliceSums sums{.count = count, .workspace = reinterpret_cast<double*>(in_workspace(arguments, workspace_offset))};
+  for (int i = 0; i < count; ++i)
+    sums.results[i] = output_array(request, arguments, static_cast<int>(request.outputs.size()) - count + i);
+  return sums;
+}
+
+// An activation of any rank as [samples, pixels, channels]. Samples that share `per_channel` count as one.
+inline Columns columns_of(const Operand& activation, const Operand& per_channel, Columns::Runs runs) {
+  const int64_t samples = per_channel.region.front().size();
+  const int64_t channels = activation.region.back().size();
+  return {samples, activation.size() / channels / samples, channels, runs};
+}
+
+// Makes a recipe that ends with launch_sums().
+inline Recipe summing(Recipe recipe, int64_t workspace_bytes) {
+  recipe.workspace_bytes = workspace_bytes;
+  recipe.extra_bytes = 2 * workspace_bytes;
+  recipe.launches = 2;
+  return recipe;
+}
+
 inline bool is_narrow(DType dtype) { return dtype == DType::bf16 || dtype == DType::f16; }
 // Whether our packets hold the type.
 inline bool fits_float(DType dtype) { return dtype == DType::f32 || is_narrow(dtype); }
@@ -85,6 +109,8 @@ class AffineInputs {
 
   AffineInputs(const KernelRequest& request, int scale_input, Activation activation);
   bool is_identity() const { return scale_input_ == kNone && activation_.is_identity(); }
+  // The numbers without their addresses, which is enough to share out the work.
+  Affine unbound() const { return {.sample_stride = sample_stride_, .activation = activation_}; }
   Affine bind(const KernelArguments& arguments) const;
 
  private:

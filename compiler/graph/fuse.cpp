@@ -1,9 +1,8 @@
 #include "compiler/graph/fuse.h"
 
 #include <algorithm>
-#include <optional>
-#include <utility>
 
+#include "compiler/graph/fusion.h"
 #include "ops/convolution.h"
 #include "ops/elementwise.h"
 #include "ops/max_pool.h"
@@ -12,14 +11,6 @@
 
 namespace ortrain {
 namespace {
-
-constexpr size_t kMostSources = 6;
-
-// The node that makes `value`, if nothing but one node reads it.
-Node* sole_producer(Graph& graph, const Uses& uses, ValueId value) {
-  const bool is_private = uses.producer[value] >= 0 && uses.consumers[value].size() == 1 && !uses.escapes[value];
-  return is_private ? &graph.nodes[uses.producer[value]] : nullptr;
-}
 
 bool is_plain_sum(const Graph& graph, const Node& node) {
   const auto* formula = node.as<Elementwise>();
@@ -35,22 +26,22 @@ const Convolution* open_convolution(const Node* node) {
   return is_open ? convolution : nullptr;
 }
 
-// Gives `producer` a new op and the outputs of `consumer`, which is left with none and so is dead.
-template <typename T>
-void absorb(Node& producer, T op, Node& consumer) {
-  producer.op = std::make_shared<const T>(std::move(op));
-  producer.outputs = std::exchange(consumer.outputs, {});
+// The activation of a node that is nothing else.
+std::optional<Activation> lone_activation(const Graph& graph, const Node& node) {
+  const auto* formula = node.as<Elementwise>();
+  const std::optional<Activation> activation = formula != nullptr ? formula->as_activation() : std::nullopt;
+  return activation && graph.values[node.inputs[0]].type == TensorType{formula->shape} ? activation : std::nullopt;
 }
 
 // The gradient through a normalisation's statistics is a line in x, which NormalizeGradient can add itself.
-void join_normalize_gradients(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& sum) {
-  if (!is_plain_sum(graph, sum)) return;
-  const Node* direct = sole_producer(graph, uses, sum.inputs[0]);
-  const Node* line = sole_producer(graph, uses, sum.inputs[1]);
+void join_normalize_gradients(Fusion& fusion, Node& sum) {
+  if (!is_plain_sum(fusion.graph, sum)) return;
+  const Node* direct = fusion.sole_producer(sum.inputs[0]);
+  const Node* line = fusion.sole_producer(sum.inputs[1]);
   if (direct == nullptr || line == nullptr || direct->as<NormalizeGradient>() == nullptr ||
       direct->inputs.size() != 4 || line->as<Normalize>() == nullptr ||
       !line->as<Normalize>()->activation.is_identity() || line->inputs[0] != direct->inputs[1] ||
-      graph.shape(line->inputs[1]) != graph.shape(direct->inputs[2])) {
+      fusion.graph.shape(line->inputs[1]) != fusion.graph.shape(direct->inputs[2])) {
     return;
   }
   sum.op = direct->op;
@@ -58,10 +49,10 @@ void join_normalize_gradients(Graph& graph, const Uses& uses, const Backend& /*b
   sum.inputs.insert(sum.inputs.end(), {line->inputs[1], line->inputs[2]});
 }
 
-void absorb_addend(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& sum) {
-  if (!is_plain_sum(graph, sum)) return;
-  const int later = uses.producer[sum.inputs[0]] > uses.producer[sum.inputs[1]] ? 0 : 1;
-  Node* producer = sole_producer(graph, uses, sum.inputs[later]);
+void absorb_addend(Fusion& fusion, Node& sum) {
+  if (!is_plain_sum(fusion.graph, sum)) return;
+  const int later = fusion.uses.producer[sum.inputs[0]] > fusion.uses.producer[sum.inputs[1]] ? 0 : 1;
+  Node* producer = fusion.sole_producer(sum.inputs[later]);
   const auto take = [&](auto op) {
     if (std::exchange(op.addend, true)) return;
     producer->inputs.push_back(sum.inputs[1 - later]);
@@ -74,23 +65,46 @@ void absorb_addend(Graph& graph, const Uses& uses, const Backend& /*backend*/, N
   }
 }
 
-void absorb_activation(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& node) {
-  const auto* formula = node.as<Elementwise>();
-  if (formula == nullptr || !formula->as_activation() || graph.shape(node.inputs[0]) != formula->shape) return;
-  Node* producer = sole_producer(graph, uses, node.inputs[0]);
+void absorb_activation(Fusion& fusion, Node& node) {
+  const std::optional<Activation> activation = lone_activation(fusion.graph, node);
+  Node* producer = activation ? fusion.sole_producer(node.inputs[0]) : nullptr;
   if (open_convolution(producer) == nullptr) return;
   Convolution fused = *open_convolution(producer);
-  fused.activation = *formula->as_activation();
+  fused.activation = *activation;
   absorb(*producer, std::move(fused), node);
 }
 
-void absorb_split(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& node) {
+// The gradient through a curve is dy * curve_slope(x).
+void absorb_gate(Fusion& fusion, Node& node) {
+  const auto* formula = node.as<Elementwise>();
+  if (formula == nullptr || node.inputs.size() != 2 || node.outputs.size() != 1) return;
+  const std::vector<Term>& terms = formula->expression.terms;
+  if (terms.size() != 4 || terms[3].opcode != Opcode::multiply) return;
+  const Term& slope = terms[terms[3].operands[1]];
+  const Term& gradient = terms[terms[3].operands[0]];
+  if (slope.opcode != Opcode::curve_slope || gradient.opcode != Opcode::input) return;
+  const ValueId dy = node.inputs[static_cast<int>(gradient.immediate)];
+  const ValueId x = node.inputs[static_cast<int>(terms[slope.operands[0]].immediate)];
+  Node* producer = fusion.sole_producer(dy);
+  const Convolution* convolution = open_convolution(producer);
+  if (convolution == nullptr || convolution->addend || fusion.graph.values[x].type != fusion.graph.values[dy].type ||
+      fusion.uses.producer[x] >= fusion.uses.producer[dy]) {
+    return;
+  }
+  Convolution fused = *convolution;
+  fused.addend = fused.gated = true;
+  fused.activation = {0, static_cast<CurveKind>(slope.immediate)};
+  producer->inputs.push_back(x);
+  absorb(*producer, std::move(fused), node);
+}
+
+void absorb_split(Fusion& fusion, Node& node) {
   const auto* split = node.as<Split>();
-  if (split == nullptr || split->axis + 1 != std::ssize(graph.shape(node.inputs[0])) ||
+  if (split == nullptr || split->axis + 1 != std::ssize(fusion.graph.shape(node.inputs[0])) ||
       split->extents.size() > kMostSources || std::ranges::count(split->extents, 0) > 0) {
     return;
   }
-  Node* producer = sole_producer(graph, uses, node.inputs[0]);
+  Node* producer = fusion.sole_producer(node.inputs[0]);
   const Convolution* convolution = open_convolution(producer);
   if (convolution == nullptr || convolution->addend || convolution->groups != 1) return;
   Convolution fused = *convolution;
@@ -98,102 +112,30 @@ void absorb_split(Graph& graph, const Uses& uses, const Backend& /*backend*/, No
   absorb(*producer, std::move(fused), node);
 }
 
-void absorb_moments(Graph& graph, const Uses& uses, const Backend& /*backend*/, Node& node) {
-  if (node.as<Moments>() == nullptr || uses.producer[node.inputs[0]] < 0) return;
-  Node& producer = graph.nodes[uses.producer[node.inputs[0]]];
-  if (producer.as<Convolution>() == nullptr || producer.outputs.size() != 1) return;
-  Convolution fused = *producer.as<Convolution>();
-  fused.statistics = node.as<Moments>()->statistics;
-  node.outputs.insert(node.outputs.begin(), producer.outputs[0]);
-  absorb(producer, std::move(fused), node);
-}
-
-// What a node could read in place of a value.
-struct Substitute {
-  Sources sources;
-  std::vector<ValueId> inputs;
-};
-
-// Replaces `value` among the sources that start at input `first`. False if they become too many.
-bool substitute(Sources& sources, size_t most, int first, Node& node, ValueId value, const Substitute& with) {
-  Sources result;
-  for (const Source& source : sources) {
-    if (source.is_plain() && node.inputs[first] == value) {
-      result.insert(result.end(), with.sources.begin(), with.sources.end());
-      node.inputs.insert(node.inputs.erase(node.inputs.begin() + first), with.inputs.begin(), with.inputs.end());
-      first += std::ssize(with.inputs);
-    } else {
-      result.push_back(source);
-      first += source.input_count();
-    }
-  }
-  sources = std::move(result);
-  return sources.size() <= most;
-}
-
-// The node reading the substitute, if it then has no more need of `value`.
-std::optional<Node> reading(Node node, ValueId value, const Substitute& with) {
-  bool possible = false;
-  const auto in_pool = [&](auto op, int first) {
-    Sources sources{op.source};
-    possible = substitute(sources, 1, first, node, value, with);
-    op.source = sources[0];
-    node.op = std::make_shared<const decltype(op)>(std::move(op));
-  };
-  if (node.as<Convolution>() != nullptr) {
-    Convolution op = *node.as<Convolution>();
-    possible = substitute(op.sources, op.groups == 1 ? kMostSources : 1, 0, node, value, with);
-    node.op = std::make_shared<const Convolution>(std::move(op));
-  } else if (node.as<ConvolutionWeightGradient>() != nullptr) {
-    ConvolutionWeightGradient op = *node.as<ConvolutionWeightGradient>();
-    const size_t most = op.groups == 1 ? kMostSources : 1;
-    possible = substitute(op.dense, most, 0, node, value, with) &&
-               substitute(op.strided, most, op.first_strided_input(), node, value, with);
-    node.op = std::make_shared<const ConvolutionWeightGradient>(std::move(op));
-  } else if (node.as<MaxPool>() != nullptr) {
-    in_pool(*node.as<MaxPool>(), 0);
-  } else if (node.as<MaxPoolGradient>() != nullptr) {
-    in_pool(*node.as<MaxPoolGradient>(), 1);
-  }
-  if (!possible || std::ranges::count(node.inputs, value) > 0) return std::nullopt;
-  return node;
-}
-
 // It pays only if the value need not exist at all, so either every reader takes the substitute or none does.
-void dissolve(Graph& graph, const Uses& uses, const Backend& backend, ValueId value, const Substitute& with) {
-  if (uses.escapes[value]) return;
-  std::vector<Node> rewritten;
-  for (int consumer : uses.consumers[value]) {
-    std::optional<Node> node = reading(graph.nodes[consumer], value, with);
-    if (!node || !backend.overhead_bytes(*node->op, graph.signature(*node))) return;
-    rewritten.push_back(std::move(*node));
-  }
-  for (size_t i = 0; i < rewritten.size(); ++i) graph.nodes[uses.consumers[value][i]] = std::move(rewritten[i]);
+void dissolve(Fusion& fusion, const Node& node, const Sources& sources) {
+  const ValueId value = node.outputs[0];
+  if (auto readers = fusion.readers_of(value, {sources, node.inputs}))
+    fusion.replace_readers(value, std::move(*readers));
 }
 
-void dissolve_concat(Graph& graph, const Uses& uses, const Backend& backend, Node& node) {
+void dissolve_concat(Fusion& fusion, Node& node) {
+  const Graph& graph = fusion.graph;
   if (node.as<Concat>() == nullptr || node.as<Concat>()->axis + 1 != std::ssize(graph.shape(node.outputs[0])) ||
       std::ranges::any_of(node.inputs, [&](ValueId input) { return graph.bytes(input) == 0; })) {
     return;
   }
-  dissolve(graph, uses, backend, node.outputs[0], {Sources(node.inputs.size()), node.inputs});
+  dissolve(fusion, node, Sources(node.inputs.size()));
 }
 
-void dissolve_normalize(Graph& graph, const Uses& uses, const Backend& backend, Node& node) {
-  if (node.as<Normalize>() == nullptr) return;
-  dissolve(graph, uses, backend, node.outputs[0], {{{true, node.as<Normalize>()->activation}}, node.inputs});
+void dissolve_normalize(Fusion& fusion, Node& node) {
+  if (node.as<Normalize>() != nullptr) dissolve(fusion, node, {{true, node.as<Normalize>()->activation}});
 }
 
-// A rule changes a node and its neighbours. Within one sweep it may meet nodes that it has already emptied or
-// rewritten; these no longer match its pattern.
-void sweep(Graph& graph, const Backend& backend, void (*rule)(Graph&, const Uses&, const Backend&, Node&)) {
-  Uses uses(graph);
-  for (Node& node : graph.nodes) {
-    const std::vector<ValueId> outputs = node.outputs;
-    rule(graph, uses, backend, node);
-    if (node.outputs != outputs) uses = Uses(graph);
-  }
-  remove_dead_nodes(graph);
+// Unlike a rectifier's, a curve's gradient needs its operand, which is therefore kept anyway.
+void dissolve_curve(Fusion& fusion, Node& node) {
+  const std::optional<Activation> activation = lone_activation(fusion.graph, node);
+  if (activation && !activation->is_rectifier()) dissolve(fusion, node, {{false, *activation}});
 }
 
 }  // namespace
@@ -201,17 +143,12 @@ void sweep(Graph& graph, const Backend& backend, void (*rule)(Graph&, const Uses
 Graph fuse(Graph graph, const Backend& backend) {
   remove_dead_nodes(graph);
   absorb_activations(graph);
-  remove_dead_nodes(graph);
-  for (auto* rule : {join_normalize_gradients, absorb_addend, absorb_activation, absorb_split, dissolve_concat,
-                     dissolve_normalize}) {
-    sweep(graph, backend, rule);
+  Fusion fusion(std::move(graph), backend);
+  for (const Fusion::Rule rule : {join_normalize_gradients, absorb_addend, absorb_activation, absorb_gate, absorb_split,
+                                  dissolve_concat, dissolve_normalize, dissolve_curve}) {
+    fusion.sweep(rule);
   }
-  return fuse_formulas(std::move(graph));
-}
-
-Graph fuse_sums(Graph graph, const Backend& backend) {
-  sweep(graph, backend, absorb_moments);
-  return graph;
+  return fuse_formulas(std::move(fusion.graph));
 }
 
 }  // namespace ortrain

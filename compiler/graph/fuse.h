@@ -13,7 +13,13 @@ Graph fuse(Graph graph, const Backend& backend);
 // Only the last of these.
 Graph fuse_formulas(Graph graph);
 
-// Convolutions take in the Moments of their results. It comes after recomputation, whose copies need no statistics.
-Graph fuse_sums(Graph graph, const Backend& backend);
+// Sums are taken by the kernel that has their terms at hand, and passes that read the same tensors become one, wherever
+// the back end then moves fewer bytes. It comes after recomputation, whose copies need no sums. With `spares_memory`,
+// nothing is stored that could be made on the way.
+Graph fuse_sums(Graph graph, const Backend& backend, bool spares_memory);
+
+// Only of these: sums of formulas, and all such sums of the same tensors, become one FormulaSums.
+class Fusion;
+void fuse_formula_sums(Fusion& fusion);
 
 }  // namespace ortrain

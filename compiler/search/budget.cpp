@@ -85,7 +85,7 @@ class Compiler::Tiler {
     add(compiler.place({}), Storing::all_boundaries);
     if (rungs.size() > 1) add(compiler.place(rungs.back()), Storing::all_boundaries);
     // An op that is made again with a margin would have to run once more for any sums that it had taken in.
-    add(compiler.place({}, false), Storing::fewer);
+    add(compiler.place({}, Finish::without_sums), Storing::fewer);
   }
 
   std::optional<Choice> fastest(const Budgets& budgets) const {
@@ -117,9 +117,9 @@ Graph fuse_for_planning(const Graph& graph, const Backend& backend) {
   return fuse_formulas(recompute_cheap_values(fuse(graph, backend)));
 }
 
-Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend) {
-  graph = fuse_sums(std::move(graph), backend);
-  return merge_updates(narrow_activations(std::move(graph), backend.options().precision), owners);
+Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend, bool spares_memory) {
+  graph = narrow_activations(fuse_sums(std::move(graph), backend, spares_memory), backend.options().precision);
+  return merge_updates(spares_memory ? std::move(graph) : merge_casts(std::move(graph), owners), owners);
 }
 
 Compiler::Compiler(const Graph& fused, Backend& backend, Grid grid, Owners owners)
@@ -135,10 +135,10 @@ std::vector<std::vector<ValueId>> Compiler::rungs() const {
   return result;
 }
 
-Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed, bool fuses_sums) const {
+Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed, Finish finish) const {
   Graph graph = recompute_values(fused_, recomputed);
-  Placed placed{fuses_sums
-                    ? finish_graph(std::move(graph), owners_, backend_)
+  Placed placed{finish != Finish::without_sums
+                    ? finish_graph(std::move(graph), owners_, backend_, finish == Finish::sparing_memory)
                     : merge_updates(narrow_activations(std::move(graph), backend_.options().precision), owners_)};
   placed.axes = trace_axes(placed.graph);
   placed.placement = partition(placed.graph, placed.axes, grid_, owners_);
@@ -165,7 +165,7 @@ Attempt Compiler::attempt(const Placed& placed, const Staging& staging, const Lo
 }
 
 Attempt Compiler::unconstrained() const {
-  const Placed placed = place({});
+  const Placed placed = place({}, Finish::generous);
   return attempt(placed, in_core(placed.graph), {});
 }
 

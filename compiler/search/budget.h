@@ -33,7 +33,9 @@ class Compiler {
   class Tiler;
   // The ladder of recomputation, from nothing to all that can be.
   std::vector<std::vector<ValueId>> rungs() const;
-  Placed place(const std::vector<ValueId>& recomputed, bool fuses_sums = true) const;
+  // How much of finish_graph() a graph gets.
+  enum class Finish { generous, sparing_memory, without_sums };
+  Placed place(const std::vector<ValueId>& recomputed, Finish finish = Finish::sparing_memory) const;
   Attempt attempt(const Placed& placed, const Staging& staging, const LoweringOptions& options) const;
 
   const Graph& fused_;
@@ -47,7 +49,7 @@ inline constexpr double kLeastShareOfEstimate = 0.6;
 
 // The passes that do not depend on devices or budgets, and those between recomputation and partitioning.
 Graph fuse_for_planning(const Graph& graph, const Backend& backend);
-Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend);
+Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend, bool spares_memory = false);
 
 // Verifies a scheduled program and sums it up.
 Plan seal(Attempt attempt, const Budgets& budgets);

@@ -10,7 +10,7 @@ trap 'rm -f "$ptx"' EXIT
 for file in channels pooling; do
   "$@" -std=c++20 -arch=compute_90 --ptx -o "$ptx" "$root/backends/cuda/device/$file.cu"
   awk '
-    /\.entry/ { kernel = $0; is_regular = /RegularPackets/ }
+    /\.entry/ { kernel = $0; is_regular = /RegularPackets/ && !/Projected/ }  # Those read a number a class.
     is_regular && /(ld|st)\.global/ {
       if (/\.v4\./) { ++wide } else if (!/\.[fb]64/) { print kernel, $0; ++narrow }  # The sums are single doubles.
     }

@@ -1,7 +1,9 @@
 #include "tests/ops/cases.h"
 
+#include "ops/cast.h"
 #include "ops/dropout.h"
 #include "ops/elementwise.h"
+#include "ops/formula_sums.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
 #include "ops/normalize.h"
@@ -48,6 +50,16 @@ void add_opcodes(CaseBuilder& list) {
         !compares);
   }
 #undef NAMED
+  for (int curve = 1; curve < kCurveCount; ++curve) {
+    // Halfway between whole numbers, away from the kinks.
+    Tensor x = list.random(shape, -8, 8);
+    for (float& value : x.floats()) value = std::floor(value) + 0.25F + (value - std::floor(value)) / 2;
+    for (const Opcode opcode : {Opcode::curve, Opcode::curve_slope}) {
+      add_formula(
+          list, kCurveNames[curve] + std::string(opcode == Opcode::curve ? "" : "_slope"), shape, {x},
+          [&](Scalars v) { return std::vector{v[0].apply(opcode, curve)}; }, opcode == Opcode::curve);
+    }
+  }
 }
 
 void add_elementwise(CaseBuilder& list) {
@@ -68,11 +80,27 @@ void add_elementwise(CaseBuilder& list) {
   list.add("elementwise_fill", Elementwise({{{Opcode::constant, {}, 2.5}}, {0}}, {3, 100}, {DType::f32}), {});
 }
 
+void add_formula_sums(CaseBuilder& list) {
+  Expression expression;
+  const Scalar x = Scalar::input(expression, 0);
+  const Scalar y = Scalar::input(expression, 1);
+  expression.results = {(x * y).term(), x.term(), (x.apply(Opcode::sigmoid) + y).term()};
+  const auto add = [&](const std::string& name, const Shape& shape, const Shape& second, Statistics statistics) {
+    list.add("formula_sums_" + name, FormulaSums(expression, shape, statistics),
+             {list.random(shape, 0, 1), list.random(second, 0, 1)});
+  };
+  add("one_class", {2, 70, 61, 1}, {2, 70, 61, 1}, Statistics::per_channel);
+  add("classes", {3, 21, 17, 5}, {3, 21, 17, 1}, Statistics::per_channel);
+  add("gates", {2, 9, 7, 300}, {2, 1, 1, 300}, Statistics::per_sample);
+}
+
 void add_normalization(CaseBuilder& list, const std::string& name, const Shape& shape, Statistics statistics) {
   const Shape small = statistics_shape(statistics, shape);
   list.add("moments_" + name, Moments(statistics), {list.random(shape, 0, 3)}, kDifferentiable);
-  for (const Activation activation : {Activation{}, Activation{0}, Activation{0.1F}}) {
-    const std::string form = name + (activation.is_identity() ? "" : activation.slope == 0 ? "_relu" : "_leaky");
+  const std::pair<const char*, Activation> forms[] = {
+      {"", {}}, {"_relu", {0}}, {"_leaky", {0.1F}}, {"_curved", {0, shape.size() == 4 ? CurveKind::silu : CurveKind::gelu}}};
+  for (const auto& [suffix, activation] : forms) {
+    const std::string form = name + suffix;
     // Whole numbers against shifts near a half keep away from the kink.
     Tensor x = list.random(shape, -3, 3);
     for (float& value : x.floats()) value = std::round(value);
@@ -83,6 +111,22 @@ void add_normalization(CaseBuilder& list, const std::string& name, const Shape& 
     list.add("normalize_gradient_frozen_" + form, NormalizeGradient(activation), inputs);
     inputs.insert(inputs.end(), {list.random(small), list.random(small)});
     list.add("normalize_gradient_" + form, NormalizeGradient(activation), inputs);
+    if (activation.slope != 0) continue;
+
+    NormalizeSums sums(activation);
+    NormalizeGradient gradient(activation);
+    sums.normalizes = true;
+    list.add("normalize_sums_normalizing_" + form, sums, {inputs.begin(), inputs.begin() + 4});
+    sums.normalizes = false;
+    sums.projected = gradient.projected = true;
+    Shape classes = shape;
+    Shape weight = statistics_shape(Statistics::per_channel, shape);
+    classes.back() = weight.front() = activation.is_rectifier() ? 1 : 3;
+    inputs[0] = list.random(classes);
+    inputs.push_back(list.random(weight));
+    list.add("normalize_gradient_projected_" + form, gradient, inputs);
+    inputs.erase(inputs.begin() + 4, inputs.begin() + 6);
+    list.add("normalize_sums_projected_" + form, sums, inputs);
   }
 }
 
@@ -162,6 +206,7 @@ void add_movement(CaseBuilder& list) {
   list.add("concat_rows", Concat(0), {list.random({2, 6}), list.random({5, 6})}, kDifferentiable);
   list.add("split_channels", Split(2, {1, 12, 4}), {list.random({3, 5, 17})}, kDifferentiable);
   list.add("split_rows", Split(0, {3, 2}), {list.random({5, 4, 2})}, kDifferentiable);
+  list.add("cast", Cast(DType::bf16), {list.random({3}), list.random({130, 70}), list.random({2, 9})});
   Tensor key({}, DType::i64);
   key.integers()[0] = -0x123456789abcdefLL;
   list.add("dropout", Dropout(0.3F, 7), {list.random({2, 30, 31, 20}), key}, kDifferentiable);
@@ -190,6 +235,7 @@ std::vector<OpCase> op_cases() {
   CaseBuilder list;
   list.cases = window_cases();
   add_elementwise(list);
+  add_formula_sums(list);
   add_normalization(list, "batch", {3, 6, 7, 21}, Statistics::per_channel);
   add_normalization(list, "instance", {3, 4, 5, 3, 16}, Statistics::per_sample);
   add_normalization(list, "features", {9, 5}, Statistics::per_channel);

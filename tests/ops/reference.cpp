@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <functional>
 
+#include "ops/cast.h"
 #include "ops/dropout.h"
 #include "ops/elementwise.h"
+#include "ops/formula_sums.h"
 #include "ops/matmul.h"
 #include "ops/max_pool.h"
 #include "ops/movement.h"
@@ -45,7 +47,12 @@ struct Array {
 
 using Arrays = std::vector<Array>;
 
-double activated(Activation activation, double x) { return x > 0 ? x : x * activation.slope; }
+CurvePoint<double> point_of(Activation activation, double x) {
+  if (!activation.is_rectifier()) return curve_at(activation.curve, x);
+  return x > 0 ? CurvePoint<double>{x, 1} : CurvePoint<double>{x * activation.slope, activation.slope};
+}
+
+double activated(Activation activation, double x) { return point_of(activation, x).value; }
 
 // Calls visit(piece, index in it, index in the whole) for tensors that lie side by side along an axis.
 void for_each_joined(const Arrays& pieces, size_t axis,
@@ -144,17 +151,49 @@ void compute(const Convolution& op, const Arrays& in, Arrays& out) {
   }
   for_each_index(shape, [&](const Index& i) {
     if (op.bias) result[i] += in[op.bias_input()].values[i.back()];
-    if (op.addend) result[i] += in[op.addend_input()][i];
-    result[i] = activated(op.activation, result[i]);
+    const double addend = op.addend ? in[op.addend_input()][i] : 0;
+    result[i] =
+        op.gated ? result[i] * point_of(op.activation, addend).slope : activated(op.activation, result[i] + addend);
   });
   if (!op.split.empty()) return split_into(result, shape.size() - 1, out);
   out[0] = result;
   if (op.statistics != Statistics::none) add_moments(result, out[1], out[2]);
 }
 
+double gated(const ChannelAffine& op, const Arrays& in, const Index& i) {
+  double dy = op.projected ? 0 : in[0][i];
+  for (int64_t k = 0; op.projected && k < in[0].shape.back(); ++k) {
+    Index at = i;
+    at.back() = k;
+    dy += in[0][at] * in.back().values[k * in[1].shape.back() + i.back()];
+  }
+  return dy * point_of(op.activation, in[1][i] * in[2][i] + in[3][i]).slope;
+}
+
+void compute(const NormalizeSums& op, const Arrays& in, Arrays& out) {
+  if (op.normalizes) out[0] = seen({{true, op.activation}}, in, 1);
+  for_each_index(in[1].shape, [&](const Index& i) {
+    out[out.size() - 2][i] += gated(op, in, i) * in[1][i];
+    out.back()[i] += gated(op, in, i);
+  });
+}
+
+void compute(const NormalizeGradient& op, const Arrays& in, Arrays& out) {
+  for_each_index(in[1].shape, [&](const Index& i) {
+    out[0][i] = gated(op, in, i) * in[2][i] + (in.size() >= 6 ? in[1][i] * in[4][i] + in[5][i] : 0);
+  });
+}
+
 void compute(const ConvolutionWeightGradient& op, const Arrays& in, Arrays& out) {
   Array dense = seen(op.dense, in, 0);
   Array strided = seen(op.strided, in, op.first_strided_input());
+  if (op.through_normalize) {
+    const Array* from = &in[op.first_strided_input()];
+    Arrays gradient{strided};
+    compute(NormalizeGradient(op.strided[0].activation), {from[3], from[0], from[1], from[2], from[4], from[5]},
+            gradient);
+    strided = gradient[0];
+  }
   for_each_product(op.window, dense, out[0], strided, [](double x, double& w, double y) { w += x * y; });
 }
 
@@ -181,41 +220,31 @@ void compute(const MaxPoolGradient& op, const Arrays& in, Arrays& out) {
   for_each_index(in[0].shape, [&](const Index& i) {
     if (const double* best = first_maximum(op.window, x, i)) out[0].values[best - x.values.data()] += in[0][i];
   });
+  if (op.sums) compute(NormalizeSums(op.source.activation), {out[0], in[1], in[2], in[3]}, out);
 }
 
 void compute(const Moments& /*op*/, const Arrays& in, Arrays& out) { add_moments(in[0], out[0], out[1]); }
 
 void compute(const Normalize& op, const Arrays& in, Arrays& out) { out[0] = seen({{true, op.activation}}, in, 0); }
 
-double gated(const ChannelAffine& op, const Arrays& in, const Index& i) {
-  return in[0][i] * (in[1][i] * in[2][i] + in[3][i] > 0 ? 1 : op.activation.slope);
-}
-
-void compute(const NormalizeSums& op, const Arrays& in, Arrays& out) {
-  for_each_index(in[0].shape, [&](const Index& i) {
-    out[0][i] += gated(op, in, i) * in[1][i];
-    out[1][i] += gated(op, in, i);
-  });
-}
-
-void compute(const NormalizeGradient& op, const Arrays& in, Arrays& out) {
-  for_each_index(in[0].shape, [&](const Index& i) {
-    out[0][i] = gated(op, in, i) * in[2][i] + (in.size() > 4 ? in[1][i] * in[4][i] + in[5][i] : 0);
-  });
-}
-
-void compute(const Elementwise& op, const Arrays& in, Arrays& out) {
-  std::vector<double> values(op.expression.terms.size());
-  for_each_index(op.shape, [&](const Index& i) {
+void add_results(const Expression& expression, const Shape& shape, const Arrays& in, Arrays& out) {
+  std::vector<double> values(expression.terms.size());
+  for_each_index(shape, [&](const Index& i) {
     for (size_t index = 0; index < values.size(); ++index) {
-      const auto& [opcode, operands, immediate] = op.expression.terms[index];
+      const auto& [opcode, operands, immediate] = expression.terms[index];
       values[index] = opcode == Opcode::input
                           ? in[static_cast<size_t>(immediate)][i]
                           : evaluate(opcode, values[operands[0]], values[operands[1]], values[operands[2]], immediate);
     }
-    for (size_t index = 0; index < out.size(); ++index) out[index][i] = values[op.expression.results[index]];
+    for (size_t index = 0; index < out.size(); ++index) out[index][i] += values[expression.results[index]];
   });
 }
+
+void compute(const Elementwise& op, const Arrays& in, Arrays& out) { add_results(op.expression, op.shape, in, out); }
+
+void compute(const FormulaSums& op, const Arrays& in, Arrays& out) { add_results(op.expression, op.shape, in, out); }
+
+void compute(const Cast& /*op*/, const Arrays& in, Arrays& out) { out = in; }
 
 void compute(const Reduce& op, const Arrays& in, Arrays& out) {
   if (op.kind != Combiner::sum) std::ranges::fill(out[0].values, op.kind == Combiner::max ? -INFINITY : INFINITY);
@@ -317,7 +346,7 @@ std::vector<Tensor> evaluate_reference(const Op& op, const std::vector<Tensor>& 
       out[0].values[i] = in[0].values[i] * dropout_factor(key, i, dropout->rate);
   } else if (!compute_as_one_of<Convolution, ConvolutionWeightGradient, MaxPool, MaxPoolGradient, Moments, Normalize,
                                 NormalizeSums, NormalizeGradient, Elementwise, Reduce, MatMul, Resample, Reshape,
-                                Transpose, Concat, Split, Update>(op, in, out)) {
+                                Transpose, Concat, Split, Update, FormulaSums, Cast>(op, in, out)) {
     bug("{} has no reference", op.name());
   }
   for (size_t index = 0; index < out.size(); ++index) {

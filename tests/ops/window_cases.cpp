@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ops/convolution.h"
 #include "ops/max_pool.h"
 #include "tests/ops/case_builder.h"
@@ -11,6 +13,7 @@ constexpr WindowAxis kSame{.size = 3, .pad = 1};
 constexpr WindowAxis kHalve{.size = 2, .stride = 2};
 constexpr Source kNormalized{true, {0}};
 constexpr Source kLeaky{false, {0.2F}};
+constexpr Source kSmooth{true, {0, CurveKind::silu}};
 
 struct Layer {
   std::string name;
@@ -48,9 +51,11 @@ const Layer kLayers[] = {
     {"3x3_wide_padding", {1, 7, 9, 16}, 16, {{3, 1, 1, 4}, {3, 1, 1, 2}}},
     {"3x3_one_pixel", {2, 1, 1, 32}, 16, {kSame, kSame}},
     {"first_layer_grey", {2, 19, 23, 1}, 32, {kSame, kSame}},
+    {"first_layer_strided", {2, 41, 9, 2}, 11, {{2, 2, 1, 1}, {2, 1, 2}}},
     {"first_layer_colour", {2, 12, 10, 3}, 8, {kSame, kSame}, 1, 0, true},
     {"stem", {1, 21, 24, 3}, 16, {{7, 2, 1, 3}, {7, 2, 1, 3}}},
     {"head", {2, 17, 20, 32}, 1, {{}, {}}},
+    {"head_of_classes", {3, 9, 11, 21}, 3, {{}, {}}, 1, 0, true},
     {"1x1", {2, 7, 9, 70}, 83, {{}, {}}, 1, 0, true},
     {"1x1_deep", {1, 5, 5, 500}, 420, {{}, {}}},
     {"1x1_stride_2", {2, 8, 9, 8}, 12, {{1, 2}, {1, 2}}},
@@ -93,6 +98,8 @@ class WindowCases : public CaseBuilder {
     }
     ConvolutionWeightGradient op(layer.window, layer.groups);
     add("weight_gradient_" + layer.name, op, {random(layer.dense), random(layer.strided())});
+    if (layer.name.starts_with("first_layer")) add_first_layer(layer);
+    if (layer.name.starts_with("head")) add_head(layer);
     if (!layer.fused) return;
     op.dense = several(layer);
     op.strided = {kNormalized};
@@ -115,6 +122,10 @@ class WindowCases : public CaseBuilder {
     add("max_pool_" + name + "_source", pool, operands({kNormalized}, dense, dense[0]));
     add("max_pool_gradient_" + name + "_source_addend", gradient,
         followed_by(followed_by({random(pooled)}, operands({kNormalized}, dense, 1)), {random(dense)}));
+    if (std::ranges::any_of(window, [](const WindowAxis& axis) { return axis.span() != axis.stride; })) return;
+    gradient.sums = true;
+    add("max_pool_gradient_" + name + "_sums", gradient,
+        followed_by(followed_by({random(pooled)}, operands({kNormalized}, dense, dense[0])), {random(dense)}));
   }
 
  private:
@@ -141,6 +152,31 @@ class WindowCases : public CaseBuilder {
     return tensors;
   }
 
+  // The forms that the two ends of a network take in a step.
+  void add_first_layer(const Layer& layer) {
+    Convolution op(forward, layer.window, spatial_extents(layer.strided()));
+    op.statistics = Statistics::per_sample;
+    add("convolution_" + layer.name + "_moments", op, {random(layer.dense), random(layer.weight())});
+    if (layer.dense.back() > 2) return;
+    ConvolutionWeightGradient gradient(layer.window, 1);
+    gradient.strided = {kNormalized};
+    gradient.through_normalize = true;
+    const int64_t samples = layer.dense.back();
+    add("weight_gradient_" + layer.name + "_through_normalize", gradient,
+        followed_by(followed_by({random(layer.dense)}, operands({kNormalized}, layer.strided(), samples)),
+                    operands({kNormalized}, layer.strided(), samples)));
+  }
+
+  void add_head(const Layer& layer) {
+    Convolution op(forward, layer.window, spatial_extents(layer.dense), 1, true);
+    ConvolutionWeightGradient gradient(layer.window, 1);
+    op.sources = gradient.dense = {kNormalized};
+    const std::vector<Tensor> source = operands(op.sources, layer.dense, layer.dense[0]);
+    add("convolution_" + layer.name + "_source", op,
+        followed_by(source, {random(layer.weight()), random({layer.filters})}));
+    add("weight_gradient_" + layer.name + "_source", gradient, followed_by(source, {random(layer.strided())}));
+  }
+
   void add_fused(const std::string& name, Convolution op, const Layer& layer, const Shape& from, const Shape& to) {
     const auto add_form = [&](const std::string& form, int64_t samples) {
       std::vector<Tensor> inputs = followed_by(operands(op.sources, from, samples), {random(layer.weight())});
@@ -160,6 +196,17 @@ class WindowCases : public CaseBuilder {
     op.activation = {};
     op.statistics = Statistics::per_channel;
     add_form("_statistics", 1);
+    if (element_count(from) < 9000) {
+      const Convolution plain = op;
+      op.sources = {kSmooth};
+      op.activation = {0, CurveKind::hard_swish};
+      add_form("_curves", 1);
+      op.sources = {Source{}};
+      op.addend = op.gated = true;
+      op.activation = {0, CurveKind::gelu};
+      add_form("_gated", 1);
+      op = plain;
+    }
     if (layer.groups > 1) return;
     op.sources = {Source{}};
     op.statistics = Statistics::none;
@@ -174,6 +221,7 @@ std::vector<OpCase> window_cases() {
   WindowCases list;
   for (const Layer& layer : kLayers) list.add_layer(layer);
   list.add_pool("2x2", {2, 8, 11, 19}, {kHalve, kHalve});
+  list.add_pool("3d_tiled_padded", {1, 5, 7, 8, 8}, {kHalve, {3, 3, 1, 1}, kHalve});
   list.add_pool("large", {1, 66, 40, 32}, {kHalve, kHalve});
   list.add_pool("overlapping", {2, 21, 9, 5}, {{3, 2, 1, 1}, {3, 2, 1, 1}});
   list.add_pool("dilated_rounding_up", {1, 10, 9, 3}, {{2, 3, 2}, {3, 1, 2, 1}}, 1);

@@ -9,12 +9,14 @@ namespace {
 
 enum class Method { winograd, patches, library };
 
+constexpr int64_t kFewestWinogradChannels = 8;
+
 // `activation` is either side.
 Method choose(const Window& window, int64_t groups, const Shape& weight, const Shape& activation,
               const Device& device) {
   if (groups > 1) return Method::library;
   // With few channels the transforms cost more than they save, and with few pixels, those of the filters do.
-  const bool small = weight.back() < 8 || element_count(activation) / activation.back() <= 64;
+  const bool small = weight.back() < kFewestWinogradChannels || element_count(activation) / activation.back() <= 64;
   const bool pointwise = element_count(weight) == weight.front() * weight.back();
   const bool strided = std::ranges::any_of(window, [](const WindowAxis& axis) { return axis.stride > 1; });
   if (small || pointwise || strided) return Method::patches;
@@ -44,6 +46,26 @@ bool reads_bands(const Op& op, int input) {
     return among(convolution->window, convolution->sources);
   const auto* gradient = dynamic_cast<const ConvolutionWeightGradient*>(&op);
   return gradient != nullptr && among(gradient->window, gradient->dense);
+}
+
+// Nothing is staged outside the caches. But patches that overlap would compute a source's curve again for each tap.
+std::optional<int64_t> overhead_bytes(const Op& op, const Signature& signature) {
+  const auto repeats_curve = [](const Window& window, int64_t groups, const Sources& sources) {
+    return groups == 1 &&
+           std::ranges::any_of(sources, [](const Source& source) { return !source.activation.is_rectifier(); }) &&
+           std::ranges::any_of(window, [](const WindowAxis& axis) {
+             return axis.size > axis.stride && (axis.stride > 1 || axis.dilation > 1);
+           });
+  };
+  const auto* convolution = dynamic_cast<const Convolution*>(&op);
+  if (convolution != nullptr && repeats_curve(convolution->window, convolution->groups, convolution->sources))
+    return std::nullopt;
+  const auto* gradient = dynamic_cast<const ConvolutionWeightGradient*>(&op);
+  if (gradient != nullptr && gradient->through_normalize &&
+      (gradient->groups > 1 || signature.outputs[0].shape.back() >= kFewestWinogradChannels)) {
+    return std::nullopt;
+  }
+  return 0;
 }
 
 KernelPtr make_convolution(const KernelRequest& request, const Device& device) {

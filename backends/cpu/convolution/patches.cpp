@@ -218,7 +218,11 @@ class PatchWeightGradient final : public CpuKernel {
       next.assign(lattice_, intersect(all, {first + kBlock, first + 2 * kBlock}));
       points.gather(dense, sources_, patches, patch_stride_);
       points.for_each_row({}, [&](const Row& row, int64_t at) {
-        read_row(strided, row, filters, pixels + at * pixel_stride_, pixel_stride_);
+        float* to = pixels + at * pixel_stride_;
+        const int dy = problem_.dy_input;
+        if (dy < 0) return read_row(strided, row, filters, to, pixel_stride_);
+        read_gradient_row(strided, {input(arguments, dy), input(arguments, dy + 1), input(arguments, dy + 2)}, row,
+                          filters, to, pixel_stride_);
       });
       Lookahead lookahead;
       next.look_ahead(dense, sources_, lookahead);

@@ -4,7 +4,8 @@ namespace ortrain::cpu {
 
 Result::Result(const KernelRequest& request, const Convolution& op)
     : grid(request.outputs[0]),
-      slope(op.activation.slope),
+      activation(op.activation),
+      gated(op.gated),
       bias_input(op.bias ? op.bias_input() : -1),
       addend_input(op.addend ? op.addend_input() : -1) {
   for (int64_t width : op.split.empty() ? Shape{request.outputs[0].whole.back()} : op.split) {
@@ -37,6 +38,7 @@ WeightGradientProblem::WeightGradientProblem(const KernelRequest& request, const
       strided(request, op.strided, op.first_strided_input()),
       window(local_window3(op.window, request.inputs[0], request.inputs[op.first_strided_input()])),
       groups(op.groups),
-      weight_size(request.outputs[0].size()) {}
+      weight_size(request.outputs[0].size()),
+      dy_input(op.through_normalize ? op.dy_input() : -1) {}
 
 }  // namespace ortrain::cpu

@@ -19,7 +19,8 @@ struct Result {
   Grid grid;
   int64_t channels = 0;
   std::vector<Part> parts;
-  float slope;
+  Activation activation;
+  bool gated;
   int bias_input;    // Negative if there is none.
   int addend_input;  // Likewise.
   const float* bias = nullptr;
@@ -47,6 +48,7 @@ struct WeightGradientProblem {
   Window3 window;
   int64_t groups;
   int64_t weight_size;
+  int dy_input;  // Negative unless the strided side is a gradient through a normalisation.
 };
 
 }  // namespace ortrain::cpu

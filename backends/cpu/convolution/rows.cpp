@@ -43,19 +43,45 @@ void read_pixels(const Input& input, const Row& row, Range channels, float* buff
       std::copy_n(start, inside.size() * stride, buffer + inside.begin * stride);
       continue;
     }
-    for (int64_t pixel = inside.begin; pixel < inside.end; pixel += kPixels) {
-      const int64_t count = std::min(kPixels, inside.end - pixel);
-      const float* from = start + (pixel - inside.begin) * step;
-      float* to = buffer + pixel * stride + (wanted.begin - channels.begin);
-      for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
-        const Affine affine(part.scale, part.shift, part.slope, row.sample * part.affine_stride + skipped + c, lanes);
-        for (int64_t i = 0; i < count; ++i) {
-          const Floats x = lanes.load(from + i * step + c);
-          lanes.store(plain ? x : affine(x), to + i * stride + c);
+    with_activation(part.activation, [&](auto activation) ORTRAIN_INLINE {
+      for (int64_t pixel = inside.begin; pixel < inside.end; pixel += kPixels) {
+        const int64_t count = std::min(kPixels, inside.end - pixel);
+        const float* from = start + (pixel - inside.begin) * step;
+        float* to = buffer + pixel * stride + (wanted.begin - channels.begin);
+        for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
+          const Affine affine(part.scale, part.shift, activation, row.sample * part.affine_stride + skipped + c, lanes);
+          for (int64_t i = 0; i < count; ++i) {
+            const Floats x = lanes.load(from + i * step + c);
+            lanes.store(plain ? x : affine(x), to + i * stride + c);
+          }
+        });
+      }
+    });
+  }
+}
+
+void read_gradients(const Input& input, const NormalizeLine& line, const Row& row, Range channels, float* buffer,
+                    int64_t stride) {
+  const Input::Part& part = input.parts[0];
+  const float* x = input.pixel(part, row.sample, row.first) + channels.begin;
+  const float* dy = line.dy + input.grid.pixel(row.sample, row.first) * input.channels + channels.begin;
+  const int64_t first = row.sample * part.affine_stride + channels.begin;
+  const int64_t step = input.channels;
+  with_activation(part.activation, [&](auto activation) ORTRAIN_INLINE {
+    for (int64_t pixel = 0; pixel < row.count; pixel += kPixels) {
+      const int64_t end = std::min(pixel + kPixels, row.count);
+      for_each_vector(channels.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
+        const Affine affine(part.scale, part.shift, activation, first + c, lanes);
+        const Floats slope = lanes.load(line.slope + first + c);
+        const Floats offset = lanes.load(line.offset + first + c);
+        for (int64_t i = pixel; i < end; ++i) {
+          const Floats value = lanes.load(x + i * step + c);
+          const Floats gradient = affine.gate(lanes.load(dy + i * step + c), value);
+          lanes.store(hn::MulAdd(gradient, affine.scale, hn::MulAdd(value, slope, offset)), buffer + i * stride + c);
         }
       });
     }
-  }
+  });
 }
 
 void read_pixel_spans(const Input& input, const Row& row, int64_t span, float* buffer, int64_t stride) {
@@ -76,12 +102,12 @@ void read_pixel_spans(const Input& input, const Row& row, int64_t span, float* b
   }
 }
 
-void write_pixels(const Result& result, const Row& row, Range channels, const float* buffer, int64_t stride,
-                  double* sums) {
+// finish(sum, index in the result, lanes) gives what is written.
+template <typename Finish>
+HWY_INLINE void write_finished(const Result& result, const Row& row, Range channels, const float* buffer,
+                               int64_t stride, double* sums, Finish finish) {
   const Range inside = pixels_inside(result.grid, row);
   const int64_t first_pixel = result.grid.pixel(row.sample, row.first);
-  const float* addend = result.addend;
-  const Floats slope = splat(result.slope);
   for (const Result::Part& part : result.parts) {
     const Range wanted = intersect(part.channels, channels);
     const int64_t step = row.step * part.channels.size();
@@ -93,20 +119,29 @@ void write_pixels(const Result& result, const Row& row, Range channels, const fl
       for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
         const int64_t channel = wanted.begin + c;
         const Floats bias = result.bias != nullptr ? lanes.load(result.bias + channel) : splat(0);
-        const auto finished = [&](int64_t i) ORTRAIN_INLINE {
-          const Floats sum = hn::Add(lanes.load(from + i * stride + c), bias);
-          return activate(addend != nullptr ? hn::Add(sum, lanes.load(addend + to + i * step + c)) : sum, slope);
-        };
-        ShiftedMoments moments(finished(0));
         for (int64_t i = 0; i < count; ++i) {
-          const Floats value = finished(i);
-          moments.add(value);
-          lanes.store(value, y + to + i * step + c);
+          const int64_t index = to + i * step + c;
+          lanes.store(finish(hn::Add(lanes.load(from + i * stride + c), bias), index, lanes), y + index);
         }
-        if (sums != nullptr) moments.add_to(sums + channel, sums + result.channels + channel, lanes);
+        if (sums == nullptr) return;
+        ShiftedMoments moments(lanes.load(y + to + c));
+        for (int64_t i = 0; i < count; ++i) moments.add(lanes.load(y + to + i * step + c));
+        moments.add_to(sums + channel, sums + result.channels + channel, lanes);
       });
     }
   }
+}
+
+void write_pixels(const Result& result, const Row& row, Range channels, const float* buffer, int64_t stride,
+                  double* sums) {
+  const float* addend = result.addend;
+  with_activation(result.activation, [&, gated = result.gated](auto activation) ORTRAIN_INLINE {
+    write_finished(result, row, channels, buffer, stride, sums,
+                   [=](Floats sum, int64_t index, auto lanes) ORTRAIN_INLINE {
+                     if (gated) return activation.gate(sum, lanes.load(addend + index));
+                     return activation(addend != nullptr ? hn::Add(sum, lanes.load(addend + index)) : sum);
+                   });
+  });
 }
 
 }  // namespace
@@ -120,6 +155,7 @@ namespace {
 
 HWY_EXPORT(read_pixels);
 HWY_EXPORT(read_pixel_spans);
+HWY_EXPORT(read_gradients);
 HWY_EXPORT(write_pixels);
 
 // The row's pixels within the grid, with those between them.
@@ -151,6 +187,11 @@ void look_ahead(const Result& result, const Row& row, Lookahead& lookahead) {
 
 void read_row(const Input& input, const Row& row, Range channels, float* buffer, int64_t stride) {
   HWY_DYNAMIC_DISPATCH(read_pixels)(input, row, channels, buffer, stride);
+}
+
+void read_gradient_row(const Input& input, const NormalizeLine& line, const Row& row, Range channels, float* buffer,
+                       int64_t stride) {
+  HWY_DYNAMIC_DISPATCH(read_gradients)(input, line, row, channels, buffer, stride);
 }
 
 void read_spans(const Input& input, const Row& row, int64_t span, float* buffer, int64_t stride) {

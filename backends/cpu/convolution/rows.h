@@ -16,6 +16,15 @@ struct Row {
 
 // Pixels outside the input give zeros. In the buffer, pixels are `stride` apart and start with the first of `channels`.
 void read_row(const Input& input, const Row& row, Range channels, float* buffer, int64_t stride);
+// What NormalizeGradient takes beside an input's one source.
+struct NormalizeLine {
+  const float* dy = nullptr;
+  const float* slope = nullptr;
+  const float* offset = nullptr;
+};
+// Reads that op's result, for adjacent pixels within the input.
+void read_gradient_row(const Input& input, const NormalizeLine& line, const Row& row, Range channels, float* buffer,
+                       int64_t stride);
 // Reads `span` adjacent pixels, with all channels, for each of the row's. That is faster than a row for each where
 // pixels are much narrower than vectors. The buffer's rows must have room for a vector more.
 void read_spans(const Input& input, const Row& row, int64_t span, float* buffer, int64_t stride);

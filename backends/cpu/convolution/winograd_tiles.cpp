@@ -84,7 +84,7 @@ void Tiles::read(Transform kind, const Input& input, const Point& shift, Range t
     const int64_t affine = run.top.sample * part->affine_stride + skipped;
     const float* corner = input.pixel(*part, run.top.sample, run.top.first) + skipped;
     to_spectrum(kind, tiles_at(corner, run.count, input.grid.extents[2], width),
-                {offset_or_null(part->scale, affine), offset_or_null(part->shift, affine), part->slope},
+                {offset_or_null(part->scale, affine), offset_or_null(part->shift, affine), part->activation.slope},
                 spectrum.from_row(run.first));
   };
   const auto staged = [&](const Run& run) {
@@ -95,7 +95,8 @@ void Tiles::read(Transform kind, const Input& input, const Point& shift, Range t
   };
   for_each_run(tiles, shift, kind == Transform::input ? kPatch : kTile, [&](const Run& run) {
     const Range rows{run.top.first[1], run.top.first[1] + run.side};
-    divide(run, input.grid, part != nullptr && input.holds_together(*part, rows), in_place, staged);
+    divide(run, input.grid, part != nullptr && part->activation.is_rectifier() && input.holds_together(*part, rows),
+           in_place, staged);
   });
 }
 
@@ -109,8 +110,8 @@ void Tiles::write(const Spectrum& spectrum, Range tiles, Range channels, float* 
         result.grid.pixel(run.top.sample, run.top.first) * width + channels.begin - part->channels.begin;
     double* sums = offset_or_null(sums_of(run.top.sample), channels.begin);
     to_results(spectrum.from_row(run.first),
-               {offset_or_null(result.bias, channels.begin), offset_or_null(result.addend, corner), result.slope, sums,
-                offset_or_null(sums, result.channels)},
+               {offset_or_null(result.bias, channels.begin), offset_or_null(result.addend, corner),
+                result.activation.slope, sums, offset_or_null(sums, result.channels)},
                tiles_at(part->y + corner, run.count, result.grid.extents[2], width));
   };
   const auto staged = [&](const Run& run) {
@@ -120,7 +121,8 @@ void Tiles::write(const Spectrum& spectrum, Range tiles, Range channels, float* 
     for (int64_t y = 0; y < kTile; ++y, ++row.first[1])
       write_row(result, row, channels, stage + y * row.count * stride, stride, sums);
   };
-  for_each_run(tiles, {}, kTile, [&](const Run& run) { divide(run, result.grid, part != nullptr, in_place, staged); });
+  const bool is_simple = part != nullptr && result.activation.is_rectifier() && !result.gated;
+  for_each_run(tiles, {}, kTile, [&](const Run& run) { divide(run, result.grid, is_simple, in_place, staged); });
 }
 
 void Tiles::look_ahead(const Input& input, const Point& shift, int64_t side, Range tiles, Lookahead& lookahead) const {

@@ -124,7 +124,7 @@ HWY_NOINLINE void spread_squares(Squares<const float> squares, Prologue prologue
   for (int64_t square = 0; square < squares.count; ++square) {
     for (int64_t column = 0; column < spectrum.columns; column += kLanes) {
       float* to = spectrum.data + square * spectrum.row_stride + column;
-      const Affine affine(prologue.scale, prologue.shift, prologue.slope, column, AllLanes{});
+      const Affine affine(prologue.scale, prologue.shift, Rectifier(prologue.slope), column, AllLanes{});
       transform_square<Matrix>(
           squares.data + square * squares.square_stride + column, squares.y_stride, squares.x_stride,
           [&](Floats* row) ORTRAIN_INLINE {
@@ -170,8 +170,7 @@ HWY_INLINE void finish_row(const Epilogue& epilogue, int64_t column, int64_t off
       row[x] = hn::Add(row[x], hn::LoadU(kFloats, epilogue.addend + offset + x * x_stride));
     });
   }
-  if (epilogue.slope != 1)
-    unrolled<kTile>([&](int x) ORTRAIN_INLINE { row[x] = activate(row[x], splat(epilogue.slope)); });
+  if (epilogue.slope != 1) unrolled<kTile>([&](int x) ORTRAIN_INLINE { row[x] = Rectifier(epilogue.slope)(row[x]); });
 }
 
 template <bool kTakesSums>

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "backends/cpu/catalogue.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/onednn.h"
 
 namespace ortrain::cpu {

@@ -1,8 +1,9 @@
 // Max pooling and its gradient, a vector of channels at a time.
 #include "ops/max_pool.h"
 
-#include "backends/cpu/catalogue.h"
+#include "backends/cpu/channel_sums.h"
 #include "backends/cpu/image.h"
+#include "backends/cpu/kernels/normalize.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/max_pool.cpp"
@@ -52,7 +53,7 @@ class RowOfWindows {
 
   template <typename Lanes>
   HWY_INLINE Winner winner(int64_t x, int64_t channel, Lanes lanes) const {
-    const Affine affine(part_.scale, part_.shift, part_.slope, affine_row_ + channel, lanes);
+    const Affine affine(part_.scale, part_.shift, Rectifier(part_.activation.slope), affine_row_ + channel, lanes);
     Winner best{splat(-INFINITY), splat(0)};
     Floats tap = splat(0);
     const bool plain = part_.is_plain();
@@ -170,7 +171,7 @@ class MaxPoolKernel final : public CpuKernel {
 // Each task owns a slab of the result, so windows that overlap need no locks and add in a fixed order.
 class MaxPoolGradientKernel final : public CpuKernel {
  public:
-  MaxPoolGradientKernel(const KernelRequest& request, const MaxPoolGradient& op)
+  MaxPoolGradientKernel(const KernelRequest& request, const Device& device, const MaxPoolGradient& op)
       : source_(request, {op.source}, 1),
         window_(local_window3(op.window, request.inputs[1], request.inputs[0])),
         pooled_(request.inputs[0]),
@@ -182,6 +183,9 @@ class MaxPoolGradientKernel final : public CpuKernel {
     }
     slab_[1] *= ceil_div(kGrain / 4, slab_[0] * slab_[1] * dense_.extents[2] * source_.channels);
     for (int axis = 0; axis < 2; ++axis) slabs_[axis] = ceil_div(dense_.extents[axis], slab_[axis]);
+    strands_ = strands_for(dense_.samples * volume(slabs_), device.threads);
+    if (op.sums) sums_ = ChannelSums(request.outputs.back(), strands_);
+    partials_ = reserve<double>(sums_.size());
   }
 
   std::string name() const override { return "max pool gradient"; }
@@ -189,17 +193,42 @@ class MaxPoolGradientKernel final : public CpuKernel {
  private:
   void run(const KernelArguments& arguments, Team& team) const override {
     const Input source = source_.bound(arguments);
-    team.run_ranges(dense_.samples * volume(slabs_), 1, [&](Range slab) {
-      const Place place(slab.begin, slabs_);
-      const Range planes = block(dense_.extents[0], slab_[0], place.at[0]);
-      const Range rows = block(dense_.extents[1], slab_[1], place.at[1]);
-      for (int64_t z = planes.begin; z < planes.end; ++z) {
-        start_rows(arguments, dense_.pixel(place.sample, {z, rows.begin, 0}), rows.size() * dense_.extents[2]);
+    team.run_ranges(strands_, 1, [&](Range strand) {
+      sums_.clear(partials_.in(arguments), strand.begin);
+      const Range slabs = share(dense_.samples * volume(slabs_), strands_, strand.begin);
+      for (int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
+        const Place place(slab, slabs_);
+        run_slab(arguments, source, place, sums_.of(partials_.in(arguments), strand.begin, place.sample));
       }
-      if (pooled_.pixels() == 0) return;
+    });
+    sums_.merge(partials_.in(arguments), arguments);
+  }
+
+  void run_slab(const KernelArguments& arguments, const Input& source, const Place& place, double* sums) const {
+    const Range planes = block(dense_.extents[0], slab_[0], place.at[0]);
+    const Range rows = block(dense_.extents[1], slab_[1], place.at[1]);
+    for (int64_t z = planes.begin; z < planes.end; ++z) {
+      start_rows(arguments, dense_.pixel(place.sample, {z, rows.begin, 0}), rows.size() * dense_.extents[2]);
+    }
+    if (pooled_.pixels() > 0) {
       HWY_DYNAMIC_DISPATCH(scatter_slab)(source, window_, pooled_, input(arguments, 0), dense_, place.sample,
                                          in_source(0, planes), in_source(1, rows), output(arguments));
-    });
+    }
+    for (int64_t z = planes.begin; z < planes.end && sums != nullptr; ++z) {
+      for (int64_t y = rows.begin; y < rows.end; ++y) sum_row(arguments, source, place.sample, {z, y, 0}, sums);
+    }
+  }
+
+  void sum_row(const KernelArguments& arguments, const Input& source, int64_t sample, Point at, double* sums) const {
+    const Input::Part& part = source.parts[0];
+    const float* dy = output(arguments) + dense_.pixel(sample, at) * source.channels;
+    for (int axis = 0; axis < 3; ++axis) at[axis] += dense_.origin[axis] - source.grid.origin[axis];
+    const int64_t affine = sample * part.affine_stride;
+    add_gradient_sums({.count = dense_.extents[2],
+                       .channels = source.channels,
+                       .activation = part.activation,
+                       .inputs = {dy, source.pixel(part, sample, at), part.scale + affine, part.shift + affine},
+                       .sums = sums});
   }
 
   void start_rows(const KernelArguments& arguments, int64_t pixel, int64_t pixels) const {
@@ -223,6 +252,9 @@ class MaxPoolGradientKernel final : public CpuKernel {
   int addend_input_;
   Point slab_{1, 1, 1};
   Point slabs_{1, 1, 1};
+  int64_t strands_;
+  ChannelSums sums_;
+  Scratch<double> partials_;
 };
 
 }  // namespace
@@ -231,8 +263,8 @@ KernelPtr make_max_pool(const KernelRequest& request, const Device& /*device*/) 
   return std::make_shared<MaxPoolKernel>(request, op_of<MaxPool>(request));
 }
 
-KernelPtr make_max_pool_gradient(const KernelRequest& request, const Device& /*device*/) {
-  return std::make_shared<MaxPoolGradientKernel>(request, op_of<MaxPoolGradient>(request));
+KernelPtr make_max_pool_gradient(const KernelRequest& request, const Device& device) {
+  return std::make_shared<MaxPoolGradientKernel>(request, device, op_of<MaxPoolGradient>(request));
 }
 
 }  // namespace ortrain::cpu

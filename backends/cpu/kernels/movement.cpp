@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "backends/cpu/catalogue.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/kernels/walk.h"
 
 namespace ortrain::cpu {
@@ -121,7 +121,30 @@ class CopyBoxKernel final : public CpuKernel {
   int64_t element_bytes_;
 };
 
+class CastKernel final : public CpuKernel {
+ public:
+  explicit CastKernel(const KernelRequest& request) : outputs_(request.outputs) {}
+
+  std::string name() const override { return "cast"; }
+
+ private:
+  void run(const KernelArguments& arguments, Team& team) const override {
+    team.run_ranges(std::ssize(outputs_), 1, [&](Range tensor) {
+      const Operand& result = outputs_[tensor.begin];
+      const float* from = input(arguments, tensor.begin);
+      std::transform(from, from + result.size(), output<uint16_t>(arguments, tensor.begin),
+                     result.dtype == DType::bf16 ? to_bf16 : to_f16);
+    });
+  }
+
+  std::vector<Operand> outputs_;
+};
+
 }  // namespace
+
+KernelPtr make_cast(const KernelRequest& request, const Device& /*device*/) {
+  return std::make_shared<CastKernel>(request);
+}
 
 KernelPtr make_transpose(const KernelRequest& request, const Device& /*device*/) {
   return std::make_shared<TransposeKernel>(request);

@@ -55,14 +55,6 @@ HWY_INLINE Floats sigmoid(Floats x) {
 
 HWY_INLINE Floats softplus(Floats x) { return hn::Add(hn::ZeroIfNegative(x), hn::Log1p(kFloats, exp_of_minus_abs(x))); }
 
-// Coefficients from the highest power down.
-template <size_t kCount>
-HWY_INLINE Floats polynomial(Floats x, const float (&coefficients)[kCount]) {
-  Floats sum = splat(coefficients[0]);
-  for (size_t i = 1; i < kCount; ++i) sum = hn::MulAdd(sum, x, splat(coefficients[i]));
-  return sum;
-}
-
 // Taylor's series near zero, and formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7, beyond.
 HWY_INLINE Floats error_function(Floats x) {
   const Floats square = hn::Mul(x, x);
@@ -72,6 +64,11 @@ HWY_INLINE Floats error_function(Floats x) {
   const Floats tail = polynomial(t, {1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F, 0.F});
   const Floats far = hn::NegMulAdd(tail, exp_of_minus_abs(square), splat(1));
   return hn::IfThenElse(hn::Lt(square, splat(0.25F)), near, hn::CopySign(far, x));
+}
+
+void add_floats(const float* terms, int64_t count, double* sums) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) sums[i] += terms[i];
 }
 
 void apply_to_floats(const Term& term, const float* a, const float* b, const float* c, int64_t count, float* result) {
@@ -96,6 +93,15 @@ void apply_to_floats(const Term& term, const float* a, const float* b, const flo
       return within(-kHuge, kHuge, [](Floats x) { return sigmoid(x); });
     case Opcode::softplus:
       return within(-kHuge, kHuge, [](Floats x) { return softplus(x); });
+    case Opcode::curve:
+    case Opcode::curve_slope: {
+      const Curved curved{static_cast<CurveKind>(term.immediate)};
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Floats x = hn::LoadU(kFloats, a + i);
+        hn::StoreU(term.opcode == Opcode::curve ? curved(x) : curved.gate(splat(1), x), kFloats, result + i);
+      }
+      return;
+    }
     default:
       return apply_plainly(term, a, b, c, count, result, kAllOpcodes);
   }
@@ -108,7 +114,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ortrain::cpu {
 
+HWY_EXPORT(add_floats);
 HWY_EXPORT(apply_to_floats);
+
+void add_to_sums(const float* terms, int64_t count, double* sums) {
+  HWY_DYNAMIC_DISPATCH(add_floats)(terms, count, sums);
+}
 
 void apply_term(const Term& term, const float* a, const float* b, const float* c, int64_t count, float* result) {
   HWY_DYNAMIC_DISPATCH(apply_to_floats)(term, a, b, c, count, result);

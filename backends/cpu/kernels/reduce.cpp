@@ -1,7 +1,7 @@
 // Reductions, as passes that each shrink one run of adjacent axes, in double.
 #include "ops/reduce.h"
 
-#include "backends/cpu/catalogue.h"
+#include "backends/cpu/kernel.h"
 
 namespace ortrain::cpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "backends/cpu/catalogue.h"
+#include "backends/cpu/kernel.h"
 
 namespace ortrain::cpu {
 namespace {

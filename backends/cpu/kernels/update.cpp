@@ -1,7 +1,7 @@
 // The optimiser's step and dropout: the shared scalar arithmetic, vectorised by the compiler.
 #include "ops/update.h"
 
-#include "backends/cpu/catalogue.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/kernels/walk.h"
 #include "ops/dropout.h"
 

@@ -23,6 +23,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
 };
 
 using Packet = Lanes<float, kPacket>;
+using OneFloat = Lanes<float, 1>;
 using Single = Lanes<double, 1>;  // For kernels that take any type.
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared.
@@ -160,6 +161,30 @@ ORTRAIN_DEVICE void store(const Array& array, int64_t index, int /*count*/, cons
   write(element<uint16_t>(array, index), narrow(static_cast<float>(value[0]), array.dtype));
 }
 
+// One element of a type that packets hold.
+ORTRAIN_DEVICE float load_one(const Array& array, int64_t index) {
+  if (array.dtype == DType::f32) return read(element<float>(array, index));
+  return widen(read(element<uint16_t>(array, index)), array.dtype);
+}
+
+template <>
+ORTRAIN_DEVICE OneFloat load<OneFloat>(const Array& array, int64_t index, int /*count*/) {
+  return {{load_one(array, index)}};
+}
+
+ORTRAIN_DEVICE void store_one(const Array& array, int64_t index, float value) {
+  if (array.dtype == DType::f32) return write(element<float>(array, index), value);
+  write(element<uint16_t>(array, index), narrow(value, array.dtype));
+}
+
+// The values as an array of the type would give them back.
+ORTRAIN_DEVICE Packet rounded(Packet x, DType dtype) {
+  if (dtype != DType::f32) {
+    ORTRAIN_FOR_LANES(i, kPacket) x[i] = widen(narrow(x[i], dtype), dtype);
+  }
+  return x;
+}
+
 // The two ways for a kernel to reach its packets. This one takes any mix of types, counts and alignments; but each
 // access branches on those, so a thread has only one load under way at a time.
 struct AnyPackets {
@@ -171,6 +196,7 @@ struct AnyPackets {
   static ORTRAIN_DEVICE void store(const Array& array, int64_t index, int count, const Packet& values) {
     cuda::store(array, index, count, values);
   }
+  static ORTRAIN_DEVICE DType type_of(const Array& array) { return array.dtype; }
   static ORTRAIN_DEVICE Packet load_parameters(const float* address, int count) { return load_floats(address, count); }
 };
 
@@ -200,6 +226,7 @@ struct RegularPackets {
       write(reinterpret_cast<uint4*>(element<uint16_t>(array, index)), same_bits<uint4>(bits));
     }
   }
+  static ORTRAIN_DEVICE DType type_of(const Array& /*array*/) { return kType; }
   static ORTRAIN_DEVICE Packet load_parameters(const float* address, int /*count*/) {
     const auto* halves = reinterpret_cast<const uint4*>(address);
     return same_bits<Packet>(Lanes<uint4, 2>{{read(halves), read(halves + 1)}});
@@ -262,6 +289,34 @@ ORTRAIN_DEVICE int64_t index_in(const PixelBox& box, const Pixel& pixel) {
   return inside ? index : -1;
 }
 
+// Compiled once, so that the many kernels that mostly meet rectifiers stay short.
+ORTRAIN_OUTLINED Packet along_curve(CurveKind curve, bool slopes, Packet x) {
+  ORTRAIN_FOR_LANES(i, kPacket) {
+    const CurvePoint<float> point = curve_at(curve, x[i]);
+    x[i] = slopes ? point.slope : point.value;
+  }
+  return x;
+}
+
+ORTRAIN_DEVICE float rectified(const Activation& activation, float x) { return x > 0 ? x : x * activation.slope; }
+
+ORTRAIN_DEVICE Packet activated(const Activation& activation, Packet x) {
+  if (!activation.is_rectifier()) return along_curve(activation.curve, false, x);
+  ORTRAIN_FOR_LANES(i, kPacket) x[i] = rectified(activation, x[i]);
+  return x;
+}
+
+// What passes back through the activation at x.
+ORTRAIN_DEVICE Packet gated(const Activation& activation, Packet gradient, const Packet& x) {
+  if (activation.is_rectifier()) {
+    ORTRAIN_FOR_LANES(i, kPacket) gradient[i] = x[i] > 0 ? gradient[i] : gradient[i] * activation.slope;
+  } else {
+    const Packet slopes = along_curve(activation.curve, true, x);
+    ORTRAIN_FOR_LANES(i, kPacket) gradient[i] *= slopes[i];
+  }
+  return gradient;
+}
+
 // An Affine's numbers for one packet of channels.
 template <typename Packets>
 struct AffineLanes {
@@ -272,9 +327,14 @@ struct AffineLanes {
     if (affine.shift != nullptr) shift = Packets::load_parameters(affine.shift + index, count);
   }
 
-  ORTRAIN_DEVICE float linear(int i, float x) const { return x * scale[i] + shift[i]; }
-  ORTRAIN_DEVICE float value(int i, float x) const { return activation(linear(i, x)); }
-  ORTRAIN_DEVICE float derivative(int i, float x) const { return activation.derivative(linear(i, x)); }
+  ORTRAIN_DEVICE Packet linear(Packet x) const {
+    ORTRAIN_FOR_LANES(i, kPacket) x[i] = x[i] * scale[i] + shift[i];
+    return x;
+  }
+  ORTRAIN_DEVICE Packet values(const Packet& x) const { return activated(activation, linear(x)); }
+  ORTRAIN_DEVICE Packet gate(const Packet& gradient, const Packet& x) const {
+    return gated(activation, gradient, linear(x));
+  }
 
   Packet scale;
   Packet shift;

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
-#include "backends/cuda/device/access.cuh"
+#include "backends/cuda/device/columns.cuh"
 
 namespace ortrain::cuda {
 namespace {
 
 struct MapWork {
   ChannelMap map;
+  Columns shape;  // Of the target.
   // Where the target's pixels are one run of the source's, the first of them; else -1.
   int64_t run_start;
 };
@@ -26,143 +27,146 @@ int64_t run_start(const PixelBox& inner, const PixelBox& outer) {
   return start;
 }
 
+ORTRAIN_OUTLINED int64_t source_pixel(const ChannelMap& map, int64_t pixel) {
+  return index_in(map.source_box, pixel_at(map.target_box, pixel));
+}
+
 template <typename Packets>
 struct MapChannels {
-  static ORTRAIN_DEVICE void run(const MapWork& work, int64_t index) {
+  struct Fetched {
+    Packet x;
+    Packet addend;
+    bool inside;
+  };
+
+  static ORTRAIN_DEVICE void run(const MapWork& work, const Column& column) {
     const ChannelMap& map = work.map;
-    const RowPacket<> at(index, map.target_channels);
-    const int64_t source =
-        work.run_start >= 0 ? work.run_start + at.row : index_in(map.source_box, pixel_at(map.target_box, at.row));
-    const int64_t target = at.row * map.target_pitch + at.first;
-    const int count = lanes_before(map.channels, at.first);
-    auto result = splat<Packet>(0);
-    if (source >= 0 && count > 0) {
-      const Packet x = Packets::load(map.source, source * map.source_pitch + at.first, count);
-      if (map.addend.data != nullptr) result = Packets::load(map.addend, target, count);
-      const int64_t sample = map.affine.sample_stride == 0 ? 0 : source / map.source_box.per_sample();
-      const AffineLanes<Packets> affine(map.affine, sample, at.first, count);
-      // Lanes past `count` are loaded as zeros, and so stay zeros.
-      ORTRAIN_FOR_LANES(i, kPacket) result[i] = affine.activation(affine.linear(i, x[i]) + result[i]);
-    }
-    Packets::store(map.target, target, at.count, result);
-  }
-};
-
-// A block takes `columns` packets of channels, and `rows` pixels at a time out of one slice of one sample's pixels.
-struct SumsWork {
-  explicit SumsWork(const ChannelSums& request) : sums(request) {
-    // A thread adds in float, which stays exact enough only over a short run.
-    constexpr int64_t kLongestRun = 256;
-    constexpr int64_t kShortestRun = 8;
-    constexpr int64_t kBlocksToFillGpu = 792;  // Whole waves on an H100, at two or three blocks a multiprocessor.
-    const int64_t packets = ceil_div(sums.channels, kPacket);
-    columns = static_cast<int>(std::min<int64_t>(packets, 32));
-    rows = kBlock / columns;
-    tiles = ceil_div(packets, columns);
-    const int64_t wanted = std::min(ceil_div(sums.pixels, rows * kShortestRun),
-                                    std::max<int64_t>(1, kBlocksToFillGpu / (tiles * sums.samples)));
-    slices = std::max(wanted, ceil_div(sums.pixels, rows * kLongestRun));
-  }
-
-  ChannelSums sums;
-  int columns;
-  int rows;
-  int64_t tiles;
-  int64_t slices;
-
-  ORTRAIN_DEVICE double* partial(int64_t sample, int64_t slice, int which, int64_t channel) const {
-    return sums.workspace + ((sample * slices + slice) * 2 + which) * sums.channels + channel;
-  }
-};
-
-template <typename Packets, bool kIsGradient>
-struct SumSlices {
-  struct Shared {
-    double sums[2][kPacket][kBlock];
-  };
-
-  struct Place {
-    ORTRAIN_DEVICE Place(const SumsWork& work, int64_t block)
-        : first_channel(block % work.tiles * work.columns * kPacket),
-          slice(block / work.tiles % work.slices),
-          sample(block / work.tiles / work.slices) {}
-
-    int64_t first_channel;
-    int64_t slice;
-    int64_t sample;
-  };
-
-  // Gives the values as they were stored, so that the statistics are those of what later kernels read.
-  static ORTRAIN_DEVICE Packet map_in_place(const Array& array, int64_t index, int count,
-                                            const AffineLanes<Packets>& affine, Packet x) {
-    ORTRAIN_FOR_LANES(i, kPacket) x[i] = affine.value(i, x[i]);
-    Packets::store(array, index, count, x);
-    if (array.dtype != DType::f32) {
-      ORTRAIN_FOR_LANES(i, kPacket) x[i] = widen(narrow(x[i], array.dtype), array.dtype);
-    }
-    return x;
-  }
-
-  // A thread measures x from the first value that it sees, so a large mean does not drown the variance. With g = x - k
-  // for moments, both kinds come down to the sums of g and of g * (x - k).
-  static ORTRAIN_DEVICE void gather(const SumsWork& work, int64_t block, int thread, Shared& shared) {
-    const ChannelSums& sums = work.sums;
-    const Place place(work, block);
-    const int64_t channel = place.first_channel + thread % work.columns * kPacket;
-    const int count = lanes_before(sums.channels, channel);
-    const int row = thread / work.columns;
-    if (count <= 0 || row >= work.rows) return;
-    const AffineLanes<Packets> affine(sums.affine, place.sample, channel, count);
-    auto origin = splat<Packet>(0);
-    Packet plain = origin;
-    Packet product = origin;
-    int seen = 0;
-    const auto take = [&](int64_t index, Packet x, Packet g) {
-      if (!kIsGradient && sums.kind == ChannelSums::Kind::moments_after_map)
-        x = map_in_place(sums.x, index, count, affine, x);
-      if (seen++ == 0) origin = x;
-      ORTRAIN_FOR_LANES(i, kPacket) {
-        g[i] = kIsGradient ? g[i] * affine.derivative(i, x[i]) : x[i] - origin[i];
-        plain[i] += g[i];
-        product[i] += g[i] * (x[i] - origin[i]);
-      }
+    const auto store = [&](int64_t pixel, const Packet& values) {
+      Packets::store(map.target, pixel * map.target_pitch + column.channel, column.count, values);
     };
-    // Four loads are under way before the first is used. Past the end, the first pixel is loaded again and dropped.
-    constexpr int kAtOnce = !Packets::kRegular ? 1 : kIsGradient ? 2 : 4;
-    const int64_t step = work.slices * work.rows * sums.channels;
-    const int64_t end = (place.sample + 1) * sums.pixels * sums.channels;
-    int64_t index = (place.sample * sums.pixels + place.slice * work.rows + row) * sums.channels + channel;
-    for (; index < end; index += kAtOnce * step) {
-      Packet x[kAtOnce];
-      Packet dy[kAtOnce] = {};
-      ORTRAIN_FOR_LANES(k, kAtOnce) {
-        const int64_t at = index + k * step < end ? index + k * step : index;
-        x[k] = Packets::load(sums.x, at, count);
-        if (kIsGradient) dy[k] = Packets::load(sums.dy, at, count);
-      }
-      ORTRAIN_FOR_LANES(k, kAtOnce) {
-        if (index + k * step < end) take(index + k * step, x[k], dy[k]);
-      }
+    const int count = lanes_before(map.channels, column.channel);
+    if (count <= 0 || map.source_box.count() == 0) {
+      for (int64_t pixel = column.first; pixel < column.end; pixel += column.step) store(pixel, Packet{});
+      return;
     }
-    ORTRAIN_FOR_LANES(i, kPacket) {
-      const double k = origin[i];
-      shared.sums[0][i][thread] = kIsGradient ? product[i] + k * plain[i] : plain[i] + seen * k;
-      shared.sums[1][i][thread] = kIsGradient ? plain[i] : product[i] + k * (2.0 * plain[i] + seen * k);
+    const AffineLanes<Packets> affine(map.affine, column.sample + map.target_box.origin[0] - map.source_box.origin[0],
+                                      column.channel, count);
+    const auto fetch = [&](int64_t pixel) {
+      const int64_t source = work.run_start >= 0 ? work.run_start + pixel : source_pixel(map, pixel);
+      Fetched fetched{Packets::load(map.source, (source < 0 ? 0 : source) * map.source_pitch + column.channel, count),
+                      {},
+                      source >= 0};
+      if (map.addend.data != nullptr)
+        fetched.addend = Packets::load(map.addend, pixel * map.target_pitch + column.channel, count);
+      return fetched;
+    };
+    // Lanes past `count` are loaded as zeros, and so stay zeros.
+    for_pixels<Packets, 2>(column, fetch, [&](int64_t pixel, const Fetched& fetched) {
+      if (!fetched.inside) return store(pixel, Packet{});
+      Packet sum = affine.linear(fetched.x);
+      if (map.gated) return store(pixel, gated(affine.activation, sum, fetched.addend));
+      ORTRAIN_FOR_LANES(i, kPacket) sum[i] += fetched.addend[i];
+      store(pixel, activated(affine.activation, sum));
+    });
+  }
+};
+
+template <typename Packets>
+struct TakeMoments {
+  static ORTRAIN_DEVICE MomentSums run(const ChannelMoments& work, const Column& column) {
+    const AffineLanes<Packets> affine(work.affine, column.sample, column.channel, column.count);
+    const auto index = [&](int64_t pixel) { return pixel * work.shape.channels + column.channel; };
+    MomentSums sums;
+    for_pixels<Packets, 4>(
+        column, [&](int64_t pixel) { return Packets::load(work.x, index(pixel), column.count); },
+        [&](int64_t pixel, Packet x) {
+          if (work.maps) {
+            // The statistics are those of what later kernels will read.
+            x = rounded(affine.values(x), Packets::type_of(work.x));
+            Packets::store(work.x, index(pixel), column.count, x);
+          }
+          sums.add(x);
+        });
+    return sums;
+  }
+};
+
+// The two ways to a packet of a ChannelGradient's dy.
+template <typename Packets>
+struct StoredGradient {
+  ORTRAIN_DEVICE StoredGradient(const ChannelGradient& /*work*/, const Column& /*column*/) {}
+
+  ORTRAIN_DEVICE Packet operator()(const ChannelGradient& work, const Column& column, int64_t pixel) const {
+    return Packets::load(work.dy, pixel * work.shape.channels + column.channel, column.count);
+  }
+};
+
+template <typename Packets>
+struct ProjectedGradient {
+  ORTRAIN_DEVICE ProjectedGradient(const ChannelGradient& work, const Column& column) {
+    ORTRAIN_FOR_LANES(k, ChannelGradient::kMostProjected) {
+      if (k < work.projected)
+        weights[k] = Packets::load_parameters(work.projection + k * work.shape.channels + column.channel, column.count);
     }
   }
 
-  static ORTRAIN_DEVICE void finish(const SumsWork& work, int64_t block, int thread, Shared& shared) {
-    const Place place(work, block);
-    const int column = thread % work.columns;
-    for (int job = thread / work.columns; job < 2 * kPacket && thread < work.rows * work.columns; job += work.rows) {
-      const int64_t channel = place.first_channel + column * kPacket + job % kPacket;
-      if (channel >= work.sums.channels) continue;
-      const double* values = shared.sums[job / kPacket][job % kPacket] + column;
-      double total = 0;
-      for (int row = 0; row < work.rows; ++row) total += values[row * work.columns];
-      write(work.partial(place.sample, place.slice, job / kPacket, channel), total);
+  ORTRAIN_DEVICE Packet operator()(const ChannelGradient& work, const Column& /*column*/, int64_t pixel) const {
+    Packet dy{};
+    ORTRAIN_FOR_LANES(k, ChannelGradient::kMostProjected) {
+      const float factor = k < work.projected ? load_one(work.dy, pixel * work.projected + k) : 0;
+      ORTRAIN_FOR_LANES(i, kPacket) dy[i] += factor * weights[k][i];
     }
+    return dy;
   }
+
+  Packet weights[ChannelGradient::kMostProjected] = {};
+};
+
+// Calls use(index, dy, x).
+template <typename Packets, typename Gradient, typename Use>
+ORTRAIN_DEVICE void for_gradients(const ChannelGradient& work, const Column& column, Use use) {
+  const Gradient gradient(work, column);
+  const auto index = [&](int64_t pixel) { return pixel * work.shape.channels + column.channel; };
+  for_pixels<Packets, 2>(
+      column,
+      [&](int64_t pixel) {
+        return PacketPair{Packets::load(work.x, index(pixel), column.count), gradient(work, column, pixel)};
+      },
+      [&](int64_t pixel, const PacketPair& pair) { use(index(pixel), pair.other, pair.x); });
+}
+
+template <typename Packets, typename Gradient>
+struct SumGradients {
+  static ORTRAIN_DEVICE GradientSums run(const ChannelGradient& work, const Column& column) {
+    const AffineLanes<Packets> affine(work.affine, column.sample, column.channel, column.count);
+    GradientSums sums;
+    for_gradients<Packets, Gradient>(work, column, [&](int64_t index, const Packet& dy, const Packet& x) {
+      sums.add(x, affine.gate(dy, x));
+      if (work.result.data != nullptr) Packets::store(work.result, index, column.count, affine.values(x));
+    });
+    return sums;
+  }
+};
+
+template <typename Packets, typename Gradient>
+struct DifferentiateChannels {
+  static ORTRAIN_DEVICE void run(const ChannelGradient& work, const Column& column) {
+    const GradientLanes<Packets> through(work.affine, work.line, column);
+    for_gradients<Packets, Gradient>(work, column, [&](int64_t index, const Packet& dy, const Packet& x) {
+      Packets::store(work.result, index, column.count, through(dy, x));
+    });
+  }
+};
+
+template <typename Packets, typename Gradient>
+void launch_gradient(const ChannelGradient& work, cudaStream_t stream) {
+  if (work.sums.workspace != nullptr) return launch_sums<SumGradients<Packets, Gradient>>(work, stream);
+  launch_columns<DifferentiateChannels<Packets, Gradient>>(work, stream);
+}
+
+struct JoinWork {
+  Columns shape;
+  SliceSums sums;
 };
 
 // A block adds up the slices of kColumns of the results, which are numbered as [sample][which][channel].
@@ -175,11 +179,11 @@ struct JoinSlices {
   };
 
   struct Place {
-    ORTRAIN_DEVICE Place(const SumsWork& work, int64_t block, int thread) {
+    ORTRAIN_DEVICE Place(const JoinWork& work, int64_t block, int thread) {
       const int64_t result = block * kColumns + thread % kColumns;
-      channel = result % work.sums.channels;
-      which = static_cast<int>(result / work.sums.channels % 2);
-      sample = result / work.sums.channels / 2;
+      channel = result % work.shape.channels;
+      which = static_cast<int>(result / work.shape.channels % work.sums.count);
+      sample = result / work.shape.channels / work.sums.count;
     }
 
     int64_t channel;
@@ -187,46 +191,44 @@ struct JoinSlices {
     int64_t sample;
   };
 
-  static ORTRAIN_DEVICE void gather(const SumsWork& work, int64_t block, int thread, Shared& shared) {
+  static ORTRAIN_DEVICE void gather(const JoinWork& work, int64_t block, int thread, Shared& shared) {
     const Place place(work, block, thread);
-    if (place.sample >= work.sums.samples) return;
+    if (place.sample >= work.shape.samples) return;
     double total = 0;
-    for (int64_t slice = thread / kColumns; slice < work.slices; slice += kRows) {
-      total += read(work.partial(place.sample, slice, place.which, place.channel));
+    for (int64_t slice = thread / kColumns; slice < work.shape.slices; slice += kRows) {
+      total += read(work.sums.partial(work.shape, place.sample, slice, place.which, place.channel));
     }
     shared.sums[thread] = total;
   }
 
-  static ORTRAIN_DEVICE void finish(const SumsWork& work, int64_t block, int thread, Shared& shared) {
+  static ORTRAIN_DEVICE void finish(const JoinWork& work, int64_t block, int thread, Shared& shared) {
     const Place place(work, block, thread);
-    const Array& output = work.sums.sums[place.which];
-    if (thread >= kColumns || place.sample >= work.sums.samples || output.data == nullptr) return;
+    const Array& output = work.sums.results[place.which];
+    if (thread >= kColumns || place.sample >= work.shape.samples || output.data == nullptr) return;
     double total = 0;
     for (int row = 0; row < kRows; ++row) total += shared.sums[row * kColumns + thread];
-    store(output, place.sample * work.sums.channels + place.channel, 1, Single{{total}});
-  }
-};
-
-template <typename Packets>
-struct DifferentiateChannels {
-  static ORTRAIN_DEVICE void run(const ChannelGradient& work, int64_t index) {
-    const RowPacket<> at(index, work.channels);
-    const int64_t position = at.row * work.channels + at.first;
-    const Packet x = Packets::load(work.x, position, at.count);
-    Packet dx = Packets::load(work.dy, position, at.count);
-    const int64_t sample = work.affine.sample_stride == 0 ? 0 : at.row / work.pixels;
-    const AffineLanes<Packets> affine(work.affine, sample, at.first, at.count);
-    ORTRAIN_FOR_LANES(i, kPacket) dx[i] *= affine.derivative(i, x[i]) * affine.scale[i];
-    if (work.slope != nullptr) {
-      const AffineLanes<Packets> statistics({work.slope, work.offset, work.affine.sample_stride}, sample, at.first,
-                                            at.count);
-      ORTRAIN_FOR_LANES(i, kPacket) dx[i] += statistics.linear(i, x[i]);
-    }
-    Packets::store(work.dx, position, at.count, dx);
+    store(output, place.sample * work.shape.channels + place.channel, 1, Single{{total}});
   }
 };
 
 }  // namespace
+
+Columns::Columns(int64_t samples, int64_t pixels, int64_t channels, Runs runs, int lanes)
+    : samples(samples), pixels(pixels), channels(channels) {
+  constexpr int64_t kWarp = 32;
+  const int64_t packets = ceil_div(channels, lanes);
+  columns = static_cast<int>(std::clamp<int64_t>(packets, 1, std::max(kWarp, kBlock / std::max<int64_t>(pixels, 1))));
+  rows = kBlock / columns;
+  tiles = ceil_div(packets, columns);
+  const int64_t wanted =
+      std::min(ceil_div(pixels, rows * runs.shortest), runs.blocks / std::max<int64_t>(tiles * samples, 1));
+  slices = std::max({int64_t{1}, wanted, ceil_div(pixels, rows * runs.longest)});
+}
+
+void join_slices(const Columns& shape, const SliceSums& sums, cudaStream_t stream) {
+  launch_blocks<JoinSlices>(JoinWork{shape, sums},
+                            ceil_div(shape.samples * sums.count * shape.channels, JoinSlices::kColumns), stream);
+}
 
 ChannelMap packed_map(Array source, Array target, const PixelBox& box, int64_t channels) {
   return {.source = source,
@@ -240,36 +242,31 @@ ChannelMap packed_map(Array source, Array target, const PixelBox& box, int64_t c
 }
 
 void enqueue(const ChannelMap& map, cudaStream_t stream) {
-  const MapWork work{map, run_start(map.target_box, map.source_box)};
+  if (map.target_box.count() == 0) return;
+  const int64_t samples = map.affine.sample_stride == 0 ? 1 : map.target_box.extent[0];
+  const MapWork work{map,
+                     {samples, map.target_box.count() / samples, map.target_channels, Columns::kMapping},
+                     run_start(map.target_box, map.source_box)};
   const bool whole_packets = (map.channels | map.target_channels | map.source_pitch | map.target_pitch) % kPacket == 0;
   choose_packets(whole_packets, {map.source, map.target, map.addend}, {map.affine.scale, map.affine.shift},
-                 [&](auto way) {
-                   launch_each<MapChannels<decltype(way)>>(
-                       work, map.target_box.count() * ceil_div(map.target_channels, kPacket), stream);
-                 });
+                 [&](auto way) { launch_columns<MapChannels<decltype(way)>>(work, stream); });
 }
 
-int64_t workspace_bytes(const ChannelSums& sums) {
-  return sums.samples * SumsWork(sums).slices * 2 * sums.channels * static_cast<int64_t>(sizeof(double));
-}
-
-void enqueue(const ChannelSums& sums, cudaStream_t stream) {
-  const SumsWork work(sums);
-  const int64_t blocks = sums.samples * work.slices * work.tiles;
-  choose_packets(sums.channels % kPacket == 0, {sums.x, sums.dy}, {sums.affine.scale, sums.affine.shift},
-                 [&](auto way) {
-                   if (sums.kind == ChannelSums::Kind::gradient)
-                     return launch_blocks<SumSlices<decltype(way), true>>(work, blocks, stream);
-                   launch_blocks<SumSlices<decltype(way), false>>(work, blocks, stream);
-                 });
-  launch_blocks<JoinSlices>(work, ceil_div(sums.samples * 2 * sums.channels, JoinSlices::kColumns), stream);
+void enqueue(const ChannelMoments& moments, cudaStream_t stream) {
+  choose_packets(moments.shape.channels % kPacket == 0, {moments.x}, {moments.affine.scale, moments.affine.shift},
+                 [&](auto way) { launch_sums<TakeMoments<decltype(way)>>(moments, stream); });
 }
 
 void enqueue(const ChannelGradient& gradient, cudaStream_t stream) {
-  const int64_t packets = gradient.samples * gradient.pixels * ceil_div(gradient.channels, kPacket);
-  choose_packets(gradient.channels % kPacket == 0, {gradient.x, gradient.dy, gradient.dx},
-                 {gradient.affine.scale, gradient.affine.shift, gradient.slope, gradient.offset},
-                 [&](auto way) { launch_each<DifferentiateChannels<decltype(way)>>(gradient, packets, stream); });
+  const bool is_projected = gradient.projection != nullptr;
+  choose_packets(
+      gradient.shape.channels % kPacket == 0, {gradient.x, is_projected ? Array() : gradient.dy, gradient.result},
+      {gradient.affine.scale, gradient.affine.shift, gradient.line.scale, gradient.line.shift, gradient.projection},
+      [&](auto way) {
+        using Packets = decltype(way);
+        if (is_projected) return launch_gradient<Packets, ProjectedGradient<Packets>>(gradient, stream);
+        launch_gradient<Packets, StoredGradient<Packets>>(gradient, stream);
+      });
 }
 
 }  // namespace ortrain::cuda

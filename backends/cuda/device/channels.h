@@ -1,7 +1,7 @@
 // Kernels on channels-last activations: normalisation, pooling, and what goes before and after a convolution.
 #pragma once
 
-#include "backends/cuda/device/array.h"
+#include "backends/cuda/device/columns.h"
 
 namespace ortrain::cuda {
 
@@ -17,46 +17,38 @@ struct ChannelMap {
   int64_t channels = 0;
   int64_t target_channels = 0;
   Affine affine;
-  Array addend;  // Laid out like the target, or null.
+  Array addend;        // Laid out like the target, or null.
+  bool gated = false;  // See Convolution.
 };
 
 // The map between two packed tensors of one shape, which copies until it is given more to do.
 ChannelMap packed_map(Array source, Array target, const PixelBox& box, int64_t channels);
 void enqueue(const ChannelMap& map, cudaStream_t stream);
 
-// Two sums over the pixels of each sample, in two launches. To sum over all samples, describe them as one.
-struct ChannelSums {
-  enum class Kind {
-    moments,            // Of x and of its square.
-    moments_after_map,  // The same, after x has been replaced with its affine function.
-    gradient,           // Of g * x and of g, where g is dy times the derivative of the affine's activation.
-  };
-
-  Kind kind = Kind::moments;
-  int64_t samples = 1;
-  int64_t pixels = 0;
-  int64_t channels = 0;
+// The sums of x and of its square, in two launches.
+struct ChannelMoments {
+  Columns shape;
   Array x;
-  Array dy;
+  bool maps = false;  // Whether x is first replaced with its affine function.
   Affine affine;
-  Array sums[2];  // The second may be null.
-  double* workspace = nullptr;
+  SliceSums sums;
 };
 
-int64_t workspace_bytes(const ChannelSums& sums);
-void enqueue(const ChannelSums& sums, cudaStream_t stream);
+void enqueue(const ChannelMoments& moments, cudaStream_t stream);
 
-// See NormalizeGradient.
+// NormalizeSums if the sums have a workspace, and otherwise NormalizeGradient.
 struct ChannelGradient {
-  int64_t samples = 1;
-  int64_t pixels = 0;
-  int64_t channels = 0;
+  static constexpr int kMostProjected = 4;
+
+  Columns shape;
   Array dy;
   Array x;
-  Array dx;
+  Array result;  // NormalizeSums may have none.
   Affine affine;
-  const float* slope = nullptr;  // Null, like the offset, with fixed statistics.
-  const float* offset = nullptr;
+  Affine line;                        // The slope and the offset; null with fixed statistics.
+  const float* projection = nullptr;  // Or else [projected, channels].
+  int projected = 0;
+  SliceSums sums;
 };
 
 void enqueue(const ChannelGradient& gradient, cudaStream_t stream);
@@ -79,8 +71,11 @@ struct PoolingGradient {
   Pooling pooling;
   Array dx;
   PixelBox dx_box;
-  Array addend;  // May be null.
+  Array addend;    // May be null.
+  SliceSums sums;  // Taken if they have a workspace. Then the windows must tile x.
 };
+
+int64_t sums_workspace_bytes(const PoolingGradient& gradient);
 
 void enqueue(const Pooling& pooling, cudaStream_t stream);
 void enqueue(const PoolingGradient& gradient, cudaStream_t stream);

@@ -1,6 +1,6 @@
 #include "backends/cuda/device/formula.h"
 
-#include "backends/cuda/device/access.cuh"
+#include "backends/cuda/device/columns.cuh"
 
 namespace ortrain::cuda {
 namespace {
@@ -8,7 +8,11 @@ namespace {
 template <typename L, int kSlots>
 struct Interpret {
   using T = typename L::Element;
-  using Place = RowPacket<L::kCount>;
+  struct Place {
+    int64_t row;
+    int64_t first;
+    int count;
+  };
 
   static ORTRAIN_DEVICE L fetch(const Formula& formula, int input, const Place& at) {
     const int64_t* strides = formula.strides[input];
@@ -59,10 +63,7 @@ struct Interpret {
     }
   }
 
-  static ORTRAIN_DEVICE void run(const Formula& formula, int64_t index) {
-    const int64_t length = formula.extents[formula.rank - 1];
-    const Place at(index, length);
-    L slots[kSlots];
+  static ORTRAIN_DEVICE void fill_slots(const Formula& formula, const Place& at, L* slots) {
     for (int i = 0; i < formula.step_count; ++i) {
       const FormulaStep& step = formula.steps[i];
       if (step.opcode == Opcode::input) {
@@ -71,13 +72,59 @@ struct Interpret {
         compute(step, slots);
       }
     }
+  }
+
+  static ORTRAIN_DEVICE void run(const Formula& formula, int64_t index) {
+    const int64_t length = formula.extents[formula.rank - 1];
+    const RowPacket<L::kCount> at(index, length);
+    L slots[kSlots];
+    fill_slots(formula, {at.row, at.first, at.count}, slots);
     ORTRAIN_KEEP_LOOP for (int i = 0; i < formula.output_count; ++i) {
       store(formula.outputs[i], at.row * length + at.first, at.count, slots[formula.output_slots[i]]);
     }
   }
 };
 
+struct SumFormula {
+  static_assert(SliceSums::kMost == kMaxExpressionResults);
+  static constexpr int kMost = SliceSums::kMost;
+
+  struct Shared {
+    float sums[kMost][kBlock];
+  };
+
+  static ORTRAIN_DEVICE void gather(const SummedFormula& work, int64_t block, int thread, Shared& shared) {
+    const Column column(work.shape, block, thread, 1);
+    if (column.count == 0) return;
+    float sums[kMost] = {};
+    OneFloat slots[kMaxTerms];
+    for (int64_t pixel = column.first; pixel < column.end; pixel += column.step) {
+      Interpret<OneFloat, kMaxTerms>::fill_slots(work.formula, {pixel, column.channel, 1}, slots);
+      ORTRAIN_FOR_LANES(i, kMost) {
+        if (i < work.sums.count) sums[i] += slots[work.formula.output_slots[i]][0];
+      }
+    }
+    ORTRAIN_FOR_LANES(i, kMost) shared.sums[i][thread] = sums[i];
+  }
+
+  static ORTRAIN_DEVICE void finish(const SummedFormula& work, int64_t block, int thread, Shared& shared) {
+    const Columns& shape = work.shape;
+    const Column column(shape, block, thread, 1);
+    for (int which = column.row; which < work.sums.count && column.count > 0; which += shape.rows) {
+      double total = 0;
+      for (int row = 0; row < shape.rows; ++row)
+        total += shared.sums[which][row * shape.columns + thread % shape.columns];
+      write(work.sums.partial(shape, column.sample, column.slice, which, column.channel), total);
+    }
+  }
+};
+
 }  // namespace
+
+void enqueue(const SummedFormula& summed, cudaStream_t stream) {
+  launch_blocks<SumFormula>(summed, summed.shape.blocks(), stream);
+  join_slices(summed.shape, summed.sums, stream);
+}
 
 void enqueue(const Formula& formula, cudaStream_t stream) {
   const int64_t length = formula.extents[formula.rank - 1];

@@ -1,7 +1,7 @@
 // The interpreter of element-wise expressions.
 #pragma once
 
-#include "backends/cuda/device/array.h"
+#include "backends/cuda/device/columns.h"
 #include "ops/expression.h"
 
 namespace ortrain::cuda {
@@ -32,5 +32,14 @@ struct Formula {
 };
 
 void enqueue(const Formula& formula, cudaStream_t stream);
+
+// The formula's results are summed, and not stored. Its last axis is the channels, of which a thread takes one.
+struct SummedFormula {
+  Formula formula;
+  Columns shape;
+  SliceSums sums;
+};
+
+void enqueue(const SummedFormula& summed, cudaStream_t stream);
 
 }  // namespace ortrain::cuda

@@ -165,32 +165,62 @@ struct Drop {
   }
 };
 
-struct UpdateWork {
-  // A thread takes several packets, so that working out the step's corrections is a small part of its time.
+// Many weights in one launch, each with blocks of its own.
+template <typename Weight>
+struct ManyWeights {
+  // A thread takes several packets, so that finding its weight and an update's corrections is a small part of its time.
   static constexpr int64_t kPerBlock = int64_t{4} * kPacket * kBlock;
 
-  OptimiserStep step;
+  // Gives the number of threads.
+  int64_t assign(std::span<const Weight> from) {
+    count = static_cast<int>(std::min<size_t>(kWeightsPerLaunch, from.size()));
+    int64_t blocks = 0;
+    for (int i = 0; i < count; ++i) {
+      weights[i] = from[i];
+      first_block[i] = static_cast<int>(blocks);
+      blocks += ceil_div(weights[i].count, kPerBlock);
+    }
+    return blocks * kBlock;
+  }
+
+  // A thread's elements of its weight are the packets from `first` to `end`, a block's worth apart.
+  ORTRAIN_DEVICE const Weight& find(int64_t thread, int64_t& first, int64_t& end) const {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_block[middle] <= thread / kBlock ? low : high) = middle;
+    }
+    const int64_t begin = (thread / kBlock - first_block[low]) * kPerBlock;
+    first = begin + thread % kBlock * kPacket;
+    end = lesser(weights[low].count, begin + kPerBlock);
+    return weights[low];
+  }
+
   int count;
   int first_block[kWeightsPerLaunch];
-  WeightUpdate weights[kWeightsPerLaunch];
+  Weight weights[kWeightsPerLaunch];
+};
+
+struct CastWeights {
+  static ORTRAIN_DEVICE void run(const ManyWeights<WeightCast>& work, int64_t index) {
+    int64_t first = 0;
+    int64_t end = 0;
+    for (const WeightCast& cast = work.find(index, first, end); first < end; first += int64_t{kPacket} * kBlock) {
+      store(cast.target, first, lanes_before(end, first), load_floats(cast.source + first, lanes_before(end, first)));
+    }
+  }
+};
+
+struct UpdateWork {
+  OptimiserStep step;
+  ManyWeights<WeightUpdate> weights;
 };
 
 struct UpdateWeights {
-  static ORTRAIN_DEVICE int weight_of(const UpdateWork& work, int64_t block) {
-    int low = 0;
-    for (int high = work.count; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (work.first_block[middle] <= block ? low : high) = middle;
-    }
-    return low;
-  }
-
   static ORTRAIN_DEVICE void run(const UpdateWork& work, int64_t index) {
-    const int which = weight_of(work, index / kBlock);
-    const WeightUpdate& weight = work.weights[which];
-    const int64_t begin = (index / kBlock - work.first_block[which]) * UpdateWork::kPerBlock;
-    const int64_t end = lesser(weight.count, begin + UpdateWork::kPerBlock);
-    int64_t first = begin + index % kBlock * kPacket;
+    int64_t first = 0;
+    int64_t end = 0;
+    const WeightUpdate& weight = work.weights.find(index, first, end);
     if (first >= end) return;
     const UpdateRule& rule = work.step.rule;
     const UpdateStep step(rule, read(work.step.learning_rate), read(work.step.gradient_scale), read(work.step.step));
@@ -258,15 +288,17 @@ void enqueue(const DropoutMask& dropout, cudaStream_t stream) {
 
 void enqueue(const OptimiserStep& step, std::span<const WeightUpdate> weights, cudaStream_t stream) {
   for (size_t first = 0; first < weights.size(); first += kWeightsPerLaunch) {
-    UpdateWork work{.step = step,
-                    .count = static_cast<int>(std::min<size_t>(kWeightsPerLaunch, weights.size() - first))};
-    int64_t blocks = 0;
-    for (int i = 0; i < work.count; ++i) {
-      work.weights[i] = weights[first + i];
-      work.first_block[i] = static_cast<int>(blocks);
-      blocks += ceil_div(work.weights[i].count, UpdateWork::kPerBlock);
-    }
-    launch_each<UpdateWeights>(work, blocks * kBlock, stream);
+    UpdateWork work{.step = step};
+    const int64_t threads = work.weights.assign(weights.subspan(first));
+    launch_each<UpdateWeights>(work, threads, stream);
+  }
+}
+
+void enqueue(std::span<const WeightCast> casts, cudaStream_t stream) {
+  for (size_t first = 0; first < casts.size(); first += kWeightsPerLaunch) {
+    ManyWeights<WeightCast> work{};
+    const int64_t threads = work.assign(casts.subspan(first));
+    launch_each<CastWeights>(work, threads, stream);
   }
 }
 

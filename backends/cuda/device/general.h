@@ -88,4 +88,12 @@ inline constexpr int kWeightsPerLaunch = 448;
 
 void enqueue(const OptimiserStep& step, std::span<const WeightUpdate> weights, cudaStream_t stream);
 
+struct WeightCast {
+  int64_t count = 0;
+  const float* source = nullptr;
+  Array target;
+};
+
+void enqueue(std::span<const WeightCast> casts, cudaStream_t stream);
+
 }  // namespace ortrain::cuda

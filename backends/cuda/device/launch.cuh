@@ -7,12 +7,14 @@
 
 #ifdef __CUDACC__
 #define ORTRAIN_DEVICE __device__ __forceinline__
+#define ORTRAIN_OUTLINED inline __device__ __noinline__
 #define ORTRAIN_UNROLL _Pragma("unroll")
 #define ORTRAIN_KEEP_LOOP _Pragma("unroll 1")
 #else
 #include <functional>
 #include <memory>
 #define ORTRAIN_DEVICE inline
+#define ORTRAIN_OUTLINED inline
 #define ORTRAIN_UNROLL
 #define ORTRAIN_KEEP_LOOP
 #endif

@@ -1,5 +1,7 @@
-#include "backends/cuda/device/access.cuh"
+#include <optional>
+
 #include "backends/cuda/device/channels.h"
+#include "backends/cuda/device/columns.cuh"
 
 namespace ortrain::cuda {
 namespace {
@@ -29,8 +31,8 @@ ORTRAIN_DEVICE void for_window(const Pooling& pooling, const Pixel& pooled, Visi
 
 // A negative pixel gives values that must not be used.
 template <typename Packets>
-ORTRAIN_DEVICE Packet load_or_anything(const Array& array, int64_t pixel, int64_t channels, const RowPacket<>& at) {
-  return Packets::load(array, (pixel < 0 ? 0 : pixel) * channels + at.first, pixel < 0 ? 0 : at.count);
+ORTRAIN_DEVICE Packet load_or_anything(const Array& array, int64_t pixel, int64_t channels, const Column& at) {
+  return Packets::load(array, (pixel < 0 ? 0 : pixel) * channels + at.channel, pixel < 0 ? 0 : at.count);
 }
 
 struct Maximum {
@@ -39,15 +41,15 @@ struct Maximum {
 };
 
 template <typename Packets>
-ORTRAIN_DEVICE Maximum maximum_of(const Pooling& pooling, const Pixel& pooled, const RowPacket<>& at) {
-  const AffineLanes<Packets> affine(pooling.affine, pooled[0] - pooling.pooled_box.origin[0], at.first, at.count);
+ORTRAIN_DEVICE Maximum maximum_of(const Pooling& pooling, const AffineLanes<Packets>& affine, const Pixel& pooled,
+                                  const Column& at) {
   Maximum best{splat<Packet>(-INFINITY), splat<Lanes<int, kPacket>>(-1)};
   for_window<Packets>(pooling, pooled, [&](const Pixel& pixel, int number) {
     const int64_t index = index_in(pooling.x_box, pixel);
     // Padding is not skipped before the load, since a branch would make each load wait for the one before.
-    const Packet x = load_or_anything<Packets>(pooling.x, index, pooling.channels, at);
+    const Packet x = affine.linear(load_or_anything<Packets>(pooling.x, index, pooling.channels, at));
     ORTRAIN_FOR_LANES(i, kPacket) {
-      const float value = affine.value(i, x[i]);
+      const float value = rectified(affine.activation, x[i]);
       if (index >= 0 && (value > best.value[i] || best.number[i] < 0 || std::isnan(value))) {
         best.value[i] = value;
         best.number[i] = number;
@@ -57,12 +59,30 @@ ORTRAIN_DEVICE Maximum maximum_of(const Pooling& pooling, const Pixel& pooled, c
   return best;
 }
 
+// The threads walk over the pixels of `box`.
+template <typename Job>
+struct BoxWork {
+  Job job;
+  PixelBox box;
+  Columns shape;
+  SliceSums sums;
+};
+
+Columns columns_over(const PixelBox& box, const Pooling& pooling, Columns::Runs runs) {
+  const int64_t samples = pooling.affine.sample_stride == 0 ? 1 : box.extent[0];
+  return {samples, box.count() / samples, pooling.channels, runs};
+}
+
 template <typename Packets>
 struct Pool {
-  static ORTRAIN_DEVICE void run(const Pooling& pooling, int64_t index) {
-    const RowPacket<> at(index, pooling.channels);
-    const Maximum best = maximum_of<Packets>(pooling, pixel_at(pooling.pooled_box, at.row), at);
-    Packets::store(pooling.pooled, at.row * pooling.channels + at.first, at.count, best.value);
+  static ORTRAIN_DEVICE void run(const BoxWork<Pooling>& work, const Column& at) {
+    const Pooling& pooling = work.job;
+    const AffineLanes<Packets> affine(pooling.affine, at.sample, at.channel, at.count);
+    PixelWalk walk(work.box, at);
+    ORTRAIN_KEEP_LOOP for (int64_t pixel = at.first; pixel < at.end; pixel += at.step) {
+      Packets::store(pooling.pooled, pixel * pooling.channels + at.channel, at.count,
+                     maximum_of(pooling, affine, walk.take(), at).value);
+    }
   }
 };
 
@@ -71,30 +91,35 @@ ORTRAIN_DEVICE Packet addend_at(const PoolingGradient& work, int64_t position, i
   return work.addend.data == nullptr ? splat<Packet>(0) : Packets::load(work.addend, position, count);
 }
 
-// For windows that tile the dense side: a thread finds one window's maxima, once, and writes all its pixels.
-struct TiledWork {
-  PoolingGradient gradient;
-  PixelBox tiles;  // Those that cover dx. At the far edges they may be no windows.
-};
-
+// For windows that tile the dense side: a thread finds one window's maxima, once, and writes all its pixels. At the far
+// edges the tiles may be no windows.
 template <typename Packets>
 struct ScatterGradient {
-  static ORTRAIN_DEVICE void run(const TiledWork& tiled, int64_t index) {
-    const PoolingGradient& work = tiled.gradient;
+  static ORTRAIN_DEVICE GradientSums run(const BoxWork<PoolingGradient>& tiles, const Column& at) {
+    const PoolingGradient& work = tiles.job;
     const Pooling& pooling = work.pooling;
-    const RowPacket<> at(index, pooling.channels);
-    const Pixel pooled = pixel_at(tiled.tiles, at.row);
-    const int64_t window = index_in(pooling.pooled_box, pooled);
-    const Packet dy = load_or_anything<Packets>(pooling.pooled, window, pooling.channels, at);
-    const Maximum best = maximum_of<Packets>(pooling, pooled, at);
-    for_window<Packets>(pooling, pooled, [&](const Pixel& pixel, int number) {
-      const int64_t target = index_in(work.dx_box, pixel);
-      if (target < 0) return;
-      const int64_t position = target * pooling.channels + at.first;
-      Packet dx = addend_at<Packets>(work, position, at.count);
-      ORTRAIN_FOR_LANES(i, kPacket) dx[i] += window >= 0 && best.number[i] == number ? dy[i] : 0;
-      Packets::store(work.dx, position, at.count, dx);
-    });
+    const AffineLanes<Packets> affine(pooling.affine, at.sample, at.channel, at.count);
+    GradientSums sums;
+    PixelWalk walk(tiles.box, at);
+    ORTRAIN_KEEP_LOOP for (int64_t tile = at.first; tile < at.end; tile += at.step) {
+      const Pixel pooled = walk.take();
+      const int64_t window = index_in(pooling.pooled_box, pooled);
+      const Packet dy = load_or_anything<Packets>(pooling.pooled, window, pooling.channels, at);
+      const Maximum best = maximum_of(pooling, affine, pooled, at);
+      for_window<Packets>(pooling, pooled, [&](const Pixel& pixel, int number) {
+        const int64_t target = index_in(work.dx_box, pixel);
+        if (target < 0) return;
+        const int64_t position = target * pooling.channels + at.channel;
+        Packet dx = addend_at<Packets>(work, position, at.count);
+        ORTRAIN_FOR_LANES(i, kPacket) dx[i] += window >= 0 && best.number[i] == number ? dy[i] : 0;
+        Packets::store(work.dx, position, at.count, dx);
+        if (tiles.sums.workspace == nullptr) return;
+        // The search for the maxima has just brought this into the first cache.
+        const Packet x = load_or_anything<Packets>(pooling.x, index_in(pooling.x_box, pixel), pooling.channels, at);
+        sums.add(x, affine.gate(dx, x));
+      });
+    }
+    return sums;
   }
 };
 
@@ -115,23 +140,44 @@ struct GatherGradient {
     return true;
   }
 
-  static ORTRAIN_DEVICE void run(const PoolingGradient& work, int64_t index) {
+  static ORTRAIN_DEVICE void run(const BoxWork<PoolingGradient>& pixels, const Column& at) {
+    const PoolingGradient& work = pixels.job;
     const Pooling& pooling = work.pooling;
-    const RowPacket<> at(index, pooling.channels);
-    const Pixel pixel = pixel_at(work.dx_box, at.row);
-    const int64_t position = at.row * pooling.channels + at.first;
-    Packet dx = addend_at<Packets>(work, position, at.count);
-    for (int number = 0; number < pooling.size[1] * pooling.size[2] * pooling.size[3]; ++number) {
-      Pixel pooled;
-      const int64_t window = find_window(pooling, pixel, number, pooled) ? index_in(pooling.pooled_box, pooled) : -1;
-      if (window < 0) continue;
-      const Packet dy = Packets::load(pooling.pooled, window * pooling.channels + at.first, at.count);
-      const Maximum best = maximum_of<Packets>(pooling, pooled, at);
-      ORTRAIN_FOR_LANES(i, kPacket) dx[i] += best.number[i] == number ? dy[i] : 0;
+    const AffineLanes<Packets> affine(pooling.affine, at.sample, at.channel, at.count);
+    PixelWalk walk(pixels.box, at);
+    for (int64_t target = at.first; target < at.end; target += at.step) {
+      const Pixel pixel = walk.take();
+      const int64_t position = target * pooling.channels + at.channel;
+      Packet dx = addend_at<Packets>(work, position, at.count);
+      for (int number = 0; number < pooling.size[1] * pooling.size[2] * pooling.size[3]; ++number) {
+        Pixel pooled;
+        const int64_t window = find_window(pooling, pixel, number, pooled) ? index_in(pooling.pooled_box, pooled) : -1;
+        if (window < 0) continue;
+        const Packet dy = Packets::load(pooling.pooled, window * pooling.channels + at.channel, at.count);
+        const Maximum best = maximum_of(pooling, affine, pooled, at);
+        ORTRAIN_FOR_LANES(i, kPacket) dx[i] += best.number[i] == number ? dy[i] : 0;
+      }
+      Packets::store(work.dx, position, at.count, dx);
     }
-    Packets::store(work.dx, position, at.count, dx);
   }
 };
+
+// The windows that cover dx, if they tile it.
+std::optional<PixelBox> tiles_of(const PoolingGradient& gradient) {
+  const Pooling& pooling = gradient.pooling;
+  PixelBox tiles;
+  for (int axis = 0; axis < kPixelAxes; ++axis) {
+    if (pooling.size[axis] != pooling.stride[axis] || pooling.dilation[axis] != 1) return std::nullopt;
+    const int64_t begin = gradient.dx_box.origin[axis] + pooling.pad[axis];
+    tiles.origin[axis] = floor_div(begin, pooling.stride[axis]);
+    tiles.extent[axis] = ceil_div(begin + gradient.dx_box.extent[axis], pooling.stride[axis]) - tiles.origin[axis];
+  }
+  return tiles;
+}
+
+// A window holds several pixels.
+constexpr Columns::Runs kPoolRuns{1, 4, Columns::kBlocksToFill};
+constexpr Columns::Runs kSummingPoolRuns{2, 64, Columns::kBlocksToFill};
 
 bool may_be_regular(const Pooling& pooling) {
   const bool is_two_by_two = pooling.size[1] == 1 && pooling.size[2] == 2 && pooling.size[3] == 2 &&
@@ -143,30 +189,25 @@ bool may_be_regular(const Pooling& pooling) {
 }  // namespace
 
 void enqueue(const Pooling& pooling, cudaStream_t stream) {
+  const BoxWork<Pooling> work{pooling, pooling.pooled_box, columns_over(pooling.pooled_box, pooling, kPoolRuns)};
   choose_packets(may_be_regular(pooling), {pooling.x, pooling.pooled}, {pooling.affine.scale, pooling.affine.shift},
-                 [&](auto way) {
-                   launch_each<Pool<decltype(way)>>(
-                       pooling, pooling.pooled_box.count() * ceil_div(pooling.channels, kPacket), stream);
-                 });
+                 [&](auto way) { launch_columns<Pool<decltype(way)>>(work, stream); });
+}
+
+int64_t sums_workspace_bytes(const PoolingGradient& gradient) {
+  return sums_workspace_bytes(columns_over(tiles_of(gradient).value(), gradient.pooling, kSummingPoolRuns));
 }
 
 void enqueue(const PoolingGradient& gradient, cudaStream_t stream) {
   const Pooling& pooling = gradient.pooling;
-  const int64_t packets = ceil_div(pooling.channels, kPacket);
-  TiledWork tiled{gradient, {}};
-  for (int axis = 0; axis < kPixelAxes; ++axis) {
-    if (pooling.size[axis] != pooling.stride[axis] || pooling.dilation[axis] != 1) {
-      return launch_each<GatherGradient>(gradient, gradient.dx_box.count() * packets, stream);
-    }
-    const int64_t begin = gradient.dx_box.origin[axis] + pooling.pad[axis];
-    tiled.tiles.origin[axis] = floor_div(begin, pooling.stride[axis]);
-    tiled.tiles.extent[axis] =
-        ceil_div(begin + gradient.dx_box.extent[axis], pooling.stride[axis]) - tiled.tiles.origin[axis];
-  }
+  const std::optional<PixelBox> tiles = tiles_of(gradient);
+  const PixelBox box = tiles.value_or(gradient.dx_box);
+  const Columns shape = columns_over(box, pooling, gradient.sums.workspace != nullptr ? kSummingPoolRuns : kPoolRuns);
+  const BoxWork<PoolingGradient> work{gradient, box, shape, gradient.sums};
+  if (!tiles) return launch_columns<GatherGradient>(work, stream);
   choose_packets(may_be_regular(pooling), {pooling.x, pooling.pooled, gradient.dx, gradient.addend},
-                 {pooling.affine.scale, pooling.affine.shift}, [&](auto way) {
-                   launch_each<ScatterGradient<decltype(way)>>(tiled, tiled.tiles.count() * packets, stream);
-                 });
+                 {pooling.affine.scale, pooling.affine.shift},
+                 [&](auto way) { launch_sums<ScatterGradient<decltype(way)>>(work, stream); });
 }
 
 }  // namespace ortrain::cuda

@@ -40,7 +40,7 @@ int assign_slots(const Expression& expression, bool in_float, Formula& formula) 
 }
 
 // A sum over the middle of [samples, pixels, channels], such as a bias's gradient, can be read in packets.
-std::optional<ChannelSums> as_channel_sums(const Reduction& reduction, DType dtype) {
+std::optional<Columns> as_channel_sums(const Reduction& reduction, DType dtype) {
   constexpr int64_t kFewestPixels = 256;
   const StridedAxes& kept = reduction.kept;
   const int64_t channels = kept.extents[kept.rank - 1];
@@ -48,7 +48,7 @@ std::optional<ChannelSums> as_channel_sums(const Reduction& reduction, DType dty
       reduction.reduced.count() < kFewestPixels || kept.strides[kept.rank - 1] != 1 || channels % kPacket != 0) {
     return std::nullopt;
   }
-  return ChannelSums{.samples = kept.count() / channels, .pixels = reduction.reduced.count(), .channels = channels};
+  return Columns(kept.count() / channels, reduction.reduced.count(), channels, Columns::kSumming);
 }
 
 // Converts `count` elements.
@@ -80,6 +80,49 @@ Recipe recipe_for(const Elementwise& op, const KernelRequest& request) {
           }};
 }
 
+Recipe recipe_for(const FormulaSums& op, const KernelRequest& request) {
+  const Shape extents = FormulaSums::part_shape(request);
+  Walk pixels{{extents.begin(), extents.end() - 1}, {}};
+  for (const Operand& input : request.inputs) {
+    require_fits_float(request, input);
+    pixels.strides.push_back(broadcast_strides(input.shape()));
+  }
+  const Walk walk = pixels.merged();
+  const int64_t samples = request.outputs[0].region.front().size();
+  SummedFormula plan{.formula = {.rank = static_cast<int>(walk.extents.size()) + 1},
+                     .shape = {samples, element_count(walk.extents) / samples, extents.back(), Columns::kSumming, 1}};
+  assign_slots(op.expression, true, plan.formula);
+  *std::ranges::copy(walk.extents, plan.formula.extents).out = extents.back();
+  for (size_t i = 0; i < request.inputs.size(); ++i) {
+    *std::ranges::copy(walk.strides[i], plan.formula.strides[i]).out = pixels.strides[i].back();
+  }
+  const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
+    SummedFormula summed = plan;
+    for (int i = 0; i < std::ssize(request.inputs); ++i) summed.formula.inputs[i] = input_array(request, arguments, i);
+    summed.sums = sums_into(request, arguments, 0, plan.formula.output_count);
+    enqueue(summed, stream.handle());
+  };
+  return summing({"summed formula", launch}, sums_workspace_bytes(plan.shape, plan.formula.output_count));
+}
+
+// It takes an element at a time, which suits classes. On activations, two passes in packets are faster.
+std::optional<int64_t> overhead_bytes(const FormulaSums& op, const Signature& /*signature*/) {
+  return op.shape.back() % kPacket != 0 ? std::optional(0) : std::nullopt;
+}
+
+Recipe recipe_for(const Cast& /*op*/, const KernelRequest& request) {
+  for (const Operand& input : request.inputs) require_f32(request, input);
+  const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
+    std::vector<WeightCast> casts;
+    for (int i = 0; i < std::ssize(request.inputs); ++i) {
+      casts.push_back({request.inputs[i].size(), static_cast<const float*>(arguments.inputs[i]),
+                       output_array(request, arguments, i)});
+    }
+    enqueue(casts, stream.handle());
+  };
+  return {.method = "cast", .enqueue = launch, .launches = ceil_div(std::ssize(request.inputs), kWeightsPerLaunch)};
+}
+
 Recipe recipe_for(const Reduce& op, const KernelRequest& request) {
   const Shape shape = request.inputs[0].shape();
   Walk kept{shape, {packed_strides(shape)}};
@@ -91,16 +134,14 @@ Recipe recipe_for(const Reduce& op, const KernelRequest& request) {
   Reduction plan{.kept = kept.merged().axes(0), .reduced = reduced.merged().axes(0)};
   if (op.kind != Combiner::sum) plan.kind = op.kind == Combiner::max ? Reduction::Kind::max : Reduction::Kind::min;
 
-  if (const std::optional<ChannelSums> by_channel = as_channel_sums(plan, request.inputs[0].dtype)) {
+  if (const std::optional<Columns> columns = as_channel_sums(plan, request.inputs[0].dtype)) {
     const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
-      ChannelSums sums = *by_channel;
-      sums.x = input_array(request, arguments, 0);
-      sums.sums[0] = output_array(request, arguments, 0);
-      sums.workspace = static_cast<double*>(arguments.workspace);
-      enqueue(sums, stream.handle());
+      ChannelMoments moments{
+          .shape = *columns, .x = input_array(request, arguments, 0), .sums = sums_into(request, arguments, 0, 1)};
+      moments.sums.count = 2;
+      enqueue(moments, stream.handle());
     };
-    return {
-        .method = "channel sums", .enqueue = launch, .workspace_bytes = workspace_bytes(*by_channel), .launches = 2};
+    return summing({"channel sums", launch}, sums_workspace_bytes(*columns));
   }
   const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
     Reduction reduction = plan;
@@ -153,7 +194,7 @@ Recipe recipe_for(const Update& op, const KernelRequest& request) {
   return {.method = "update", .enqueue = launch, .launches = ceil_div(std::ssize(counts), kWeightsPerLaunch)};
 }
 
-Recipe recipe_for(const MatMul& op, const KernelRequest& request, Precision precision) {
+Recipe recipe_for(const MatMul& op, const KernelRequest& request, const Libraries& libraries) {
   constexpr int64_t kLibraryWorkspace = 32 * kMiB;  // What cuBLAS asks for on Hopper.
   constexpr int64_t kLeastLibraryWorkspace = 16 * kKiB;
   const DType type = arithmetic_type(request);
@@ -189,7 +230,7 @@ Recipe recipe_for(const MatMul& op, const KernelRequest& request, Precision prec
       .batch = batches.extents.back(),
       .a_stride = batches.strides[0].back(),
       .b_stride = batches.strides[1].back(),
-      .allow_tf32 = precision != Precision::fp32,
+      .allow_tf32 = libraries.precision != Precision::fp32,
       .workspace_bytes = std::max(kLeastLibraryWorkspace, std::min(useful, request.workspace_limit - layout.bytes()))};
   const int64_t library_area = layout.add(plan.workspace_bytes);
   const int64_t calls = element_count(batches.extents) / plan.batch;

@@ -1,9 +1,11 @@
 // The fused forms of convolution: our kernels prepare the operands and finish the result, and cuDNN does the rest.
+#include <algorithm>
 #include <numeric>
 
 #include "backends/cuda/device/channels.h"
 #include "backends/cuda/kernels/convolution_pieces.h"
 #include "backends/cuda/kernels/recipes.h"
+#include "backends/cuda/kernels/thin.h"
 
 namespace ortrain::cuda {
 namespace {
@@ -119,16 +121,19 @@ struct PiecewiseConvolution {
 
 class FusedConvolution {
  public:
-  FusedConvolution(const Convolution& op, const KernelRequest& request, EngineChooser& engines)
+  // An input gradient's result may be only some of the weight's channels, from `first_channel` on.
+  FusedConvolution(const Convolution& op, const KernelRequest& request, EngineChooser& engines,
+                   int64_t first_channel = 0)
       : op_(op),
         request_(request),
+        first_channel_(first_channel),
         forward_(op.direction == Convolution::Direction::forward),
         sources_(request, op.sources, 0, arithmetic_type(request)),
         shares_(op.split.empty() ? Shape{request.outputs[0].whole.back()} : op.split),
         result_{pixels_of(request.outputs[0]), std::reduce(shares_.begin(), shares_.end()),
-                shares_.size() == 1 && request.outputs[0].dtype == arithmetic_type(request)},
-        core_(task(), request, request.inputs[op.weight_input()], has_statistics() ? workspace_bytes(sums()) : 0,
-              engines) {
+                shares_.size() == 1 && !op.gated && request.outputs[0].dtype == arithmetic_type(request)},
+        core_(task(), request, request.inputs[op.weight_input()],
+              has_statistics() ? sums_workspace_bytes(moment_columns()) : 0, engines) {
     require_fits_float(request, request.inputs[op.weight_input()]);
     if (op.bias) require_f32(request, request.inputs[op.bias_input()]);
   }
@@ -140,8 +145,14 @@ class FusedConvolution {
       if (result_is_staged()) recipe.launches += std::ssize(shares_);
       recipe.extra_bytes += 2 * (forward_ ? piece.strided : piece.dense).staged_bytes;
     }
-    if (core_.weight_is_staged) ++recipe.launches;
-    if (has_statistics()) recipe.launches += 2;
+    if (core_.weight_is_staged) {
+      ++recipe.launches;
+      recipe.extra_bytes += 2 * TensorType{core_.padded_weight, core_.task.dtype}.bytes();
+    }
+    if (has_statistics()) {
+      recipe.launches += 2;
+      recipe.extra_bytes += 2 * sums_workspace_bytes(moment_columns());
+    }
     if (needs_finishing() && !has_statistics()) ++recipe.launches;
     const int result_passes = needs_finishing() ? 2 : (has_statistics() ? 1 : 0);
     recipe.extra_bytes += result_passes * request_.outputs[0].bytes();
@@ -180,10 +191,7 @@ class FusedConvolution {
     return task;
   }
 
-  ChannelSums sums() const {
-    const int64_t samples = request_.outputs.back().region.front().size();
-    return {.samples = samples, .pixels = element_count(result_.held) / samples, .channels = result_.channels};
-  }
+  Columns moment_columns() const { return columns_of(request_.outputs[0], request_.outputs.back(), Columns::kSumming); }
 
   bool has_statistics() const { return op_.statistics != Statistics::none; }
   bool result_is_staged() const { return !core_.task.can_skip_staging(result_); }
@@ -204,7 +212,9 @@ class FusedConvolution {
     const Array given = input_array(request_, arguments, op_.weight_input());
     if (!core_.weight_is_staged) return given.data;
     const Array staged(in_workspace(arguments, core_.weight_area), core_.task.dtype);
-    enqueue(weight_map(given, request_.inputs[op_.weight_input()].whole, staged, core_.padded_weight), stream.handle());
+    enqueue(
+        weight_map(given.from(first_channel_), request_.inputs[op_.weight_input()].whole, staged, core_.padded_weight),
+        stream.handle());
     return staged.data;
   }
 
@@ -217,6 +227,7 @@ class FusedConvolution {
       ChannelMap map = packed_map(staged.from(first_channel), target, pixel_box(region), shares_[i]);
       map.source_pitch = core_.task.padded(result_);
       map.affine = epilogue(arguments, first_channel);
+      map.gated = op_.gated;
       if (op_.addend) map.addend = input_array(request_, arguments, op_.addend_input()).from(first_pixel * shares_[i]);
       enqueue(map, stream.handle());
       first_channel += shares_[i];
@@ -227,13 +238,9 @@ class FusedConvolution {
   void finish(CudaStream& stream, const KernelArguments& arguments) const {
     const Array output = output_array(request_, arguments, 0);
     if (has_statistics()) {
-      ChannelSums moments = sums();
-      if (needs_finishing()) moments.kind = ChannelSums::Kind::moments_after_map;
-      moments.x = output;
-      moments.affine = epilogue(arguments, 0);
-      for (int i = 0; i < 2; ++i) moments.sums[i] = output_array(request_, arguments, 1 + i);
-      moments.workspace = reinterpret_cast<double*>(in_workspace(arguments, core_.other_area));
-      enqueue(moments, stream.handle());
+      enqueue(ChannelMoments{moment_columns(), output, needs_finishing(), epilogue(arguments, 0),
+                             sums_into(request_, arguments, core_.other_area)},
+              stream.handle());
     } else if (needs_finishing()) {
       ChannelMap map = result_map(output, output);
       map.affine = epilogue(arguments, 0);
@@ -243,6 +250,7 @@ class FusedConvolution {
 
   Convolution op_;
   KernelRequest request_;
+  int64_t first_channel_;
   bool forward_;
   JoinedSources sources_;
   Shape shares_;  // The channels of each output.
@@ -303,14 +311,80 @@ Recipe recipe_running(Fused fused) {
   return recipe;
 }
 
-}  // namespace
-
-Recipe recipe_for(const Convolution& op, const KernelRequest& request, EngineChooser& engines) {
-  return recipe_running(FusedConvolution(op, request, engines));
+// The gradient of a concatenation. A call for each part reads dy again, but spares writing, reading and copying apart
+// their joined result.
+bool runs_part_by_part(const Convolution& op) {
+  return op.direction == Convolution::Direction::input_gradient && !op.split.empty() && !op.bias &&
+         op.sources.size() == 1 && op.sources[0].is_plain() &&
+         std::ranges::all_of(op.split, [](int64_t channels) { return channels % kPacket == 0; });
 }
 
-Recipe recipe_for(const ConvolutionWeightGradient& op, const KernelRequest& request, EngineChooser& engines) {
-  return recipe_running(FusedWeightGradient(op, request, engines));
+Recipe part_by_part(const Convolution& op, const KernelRequest& request, EngineChooser& engines) {
+  Convolution unsplit = op;
+  unsplit.split.clear();
+  Recipe all{.launches = 0, .extra_bytes = -request.inputs[0].bytes()};
+  std::vector<Recipe> parts;
+  int64_t first_channel = 0;
+  for (const Operand& output : request.outputs) {
+    KernelRequest one = request;
+    one.outputs = {output};
+    const Recipe& part = parts.emplace_back(recipe_running(FusedConvolution(unsplit, one, engines, first_channel)));
+    first_channel += output.whole.back();
+    all.method = text("{}, for each of {} results", part.method, op.split.size());
+    all.workspace_bytes = std::max(all.workspace_bytes, part.workspace_bytes);
+    all.launches += part.launches;
+    all.extra_bytes += request.inputs[0].bytes() + part.extra_bytes;
+  }
+  all.enqueue = [parts](CudaStream& stream, const KernelArguments& arguments) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      KernelArguments one = arguments;
+      one.outputs = {arguments.outputs[i]};
+      parts[i].enqueue(stream, one);
+    }
+  };
+  return all;
+}
+
+// A side that is not one plain tensor is written to the workspace, and read from there.
+int64_t staging_bytes(const Sources& sources, const Signature& signature, int input) {
+  if (sources.size() == 1 && sources[0].is_plain()) return 0;
+  int64_t bytes = 0;
+  for (const Source& source : sources) {
+    bytes += 2 * signature.inputs[input].bytes();
+    input += source.input_count();
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Recipe recipe_for(const Convolution& op, const KernelRequest& request, const Libraries& libraries) {
+  if (std::optional<Recipe> thin = thin_recipe(op, request)) return std::move(*thin);
+  if (runs_part_by_part(op)) return part_by_part(op, request, libraries.engines());
+  return recipe_running(FusedConvolution(op, request, libraries.engines()));
+}
+
+Recipe recipe_for(const ConvolutionWeightGradient& op, const KernelRequest& request, const Libraries& libraries) {
+  if (std::optional<Recipe> thin = thin_recipe(op, request)) return std::move(*thin);
+  check(!op.through_normalize, "only thin layers take {}", op.describe());
+  return recipe_running(FusedWeightGradient(op, request, libraries.engines()));
+}
+
+std::optional<int64_t> overhead_bytes(const Convolution& op, const Signature& signature) {
+  if (is_thin(op, signature)) return 0;
+  if (runs_part_by_part(op)) return (std::ssize(op.split) - 1) * signature.inputs[0].bytes();
+  int64_t result = 0;
+  for (size_t i = 0; i < std::max<size_t>(op.split.size(), 1); ++i) result += signature.outputs[i].bytes();
+  const bool is_rewritten = op.bias || !op.activation.is_identity() || !op.split.empty();
+  return staging_bytes(op.sources, signature, 0) + result * (is_rewritten                        ? 2
+                                                             : op.statistics != Statistics::none ? 1
+                                                                                                 : 0);
+}
+
+std::optional<int64_t> overhead_bytes(const ConvolutionWeightGradient& op, const Signature& signature) {
+  if (is_thin(op, signature)) return 0;
+  if (op.through_normalize) return std::nullopt;
+  return staging_bytes(op.dense, signature, 0) + staging_bytes(op.strided, signature, op.first_strided_input());
 }
 
 }  // namespace ortrain::cuda

@@ -27,7 +27,7 @@ bool multiplies(const Op& op) { return !op.is_cheap(); }
 // The case with its activations and weights narrow. Parameters of one number a channel stay f32, as in a real graph.
 OpCase narrowed(OpCase example, Precision precision) {
   if (precision != Precision::bf16 && precision != Precision::fp16) return example;
-  if (dynamic_cast<const Update*>(example.op.get()) != nullptr) return example;
+  if (dynamic_cast<const Update*>(example.op.get()) != nullptr || example.op->name() == "Cast") return example;
   const bool all_alike = example.op->name() == "Concat";
   for (size_t i = 0; i < example.inputs.size(); ++i) {
     Tensor& input = example.inputs[i];

@@ -1,0 +1,125 @@
+#include "compiler/graph/fusion.h"
+
+#include <algorithm>
+
+#include "ops/convolution.h"
+#include "ops/max_pool.h"
+
+namespace ortrain {
+namespace {
+
+// Replaces `value` among the sources that start at input `first`. False if they become too many.
+bool substitute(Sources& sources, size_t most, int first, Node& node, ValueId value, const Substitute& with) {
+  Sources result;
+  for (const Source& source : sources) {
+    if (source.is_plain() && node.inputs[first] == value) {
+      result.insert(result.end(), with.sources.begin(), with.sources.end());
+      node.inputs.insert(node.inputs.erase(node.inputs.begin() + first), with.inputs.begin(), with.inputs.end());
+      first += std::ssize(with.inputs);
+    } else {
+      result.push_back(source);
+      first += source.input_count();
+    }
+  }
+  sources = std::move(result);
+  return sources.size() <= most;
+}
+
+// The node reading the substitute, if it then has no more need of `value`.
+std::optional<Node> reading(Node node, ValueId value, const Substitute& with) {
+  bool possible = false;
+  const auto in_pool = [&](auto op, int first) {
+    Sources sources{op.source};
+    possible = substitute(sources, 1, first, node, value, with) && sources[0].activation.is_rectifier();
+    op.source = sources[0];
+    node.op = std::make_shared<const decltype(op)>(std::move(op));
+  };
+  if (node.as<Convolution>() != nullptr) {
+    Convolution op = *node.as<Convolution>();
+    possible = substitute(op.sources, op.groups == 1 ? kMostSources : 1, 0, node, value, with);
+    node.op = std::make_shared<const Convolution>(std::move(op));
+  } else if (node.as<ConvolutionWeightGradient>() != nullptr) {
+    ConvolutionWeightGradient op = *node.as<ConvolutionWeightGradient>();
+    const size_t most = op.groups == 1 ? kMostSources : 1;
+    possible = substitute(op.dense, most, 0, node, value, with) &&
+               substitute(op.strided, most, op.first_strided_input(), node, value, with);
+    node.op = std::make_shared<const ConvolutionWeightGradient>(std::move(op));
+  } else if (node.as<MaxPool>() != nullptr) {
+    in_pool(*node.as<MaxPool>(), 0);
+  } else if (node.as<MaxPoolGradient>() != nullptr) {
+    in_pool(*node.as<MaxPoolGradient>(), 1);
+  }
+  if (!possible || std::ranges::count(node.inputs, value) > 0) return std::nullopt;
+  return node;
+}
+
+}  // namespace
+
+void Fusion::sweep(Rule rule) {
+  remove_dead_nodes(graph);
+  uses = Uses(graph);
+  inserted_.assign(graph.nodes.size(), {});
+  for (Node& node : graph.nodes) {
+    const std::vector<ValueId> outputs = node.outputs;
+    rule(*this, node);
+    if (node.outputs != outputs || uses.producer.size() != graph.values.size()) uses = Uses(graph);
+  }
+  std::vector<Node> nodes;
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    std::ranges::move(inserted_[index], std::back_inserter(nodes));
+    nodes.push_back(std::move(graph.nodes[index]));
+  }
+  graph.nodes = std::move(nodes);
+  remove_dead_nodes(graph);
+}
+
+Node* Fusion::sole_producer(ValueId value) {
+  return uses.consumers[value].size() == 1 && !uses.escapes[value] ? producer(value) : nullptr;
+}
+
+std::optional<int64_t> Fusion::moved_bytes(const std::vector<Node>& nodes) const {
+  int64_t bytes = 0;
+  for (const Node& node : nodes) {
+    if (!takes(node)) return std::nullopt;
+    bytes += *overhead(node);
+    for (const ValueId value : node.inputs) bytes += graph.bytes(value);
+    for (const ValueId value : node.outputs) bytes += graph.bytes(value);
+  }
+  return bytes;
+}
+
+bool Fusion::pays(const std::vector<Node>& before, const std::vector<Node>& after) const {
+  return moved_bytes(after).value_or(INT64_MAX) < moved_bytes(before).value_or(INT64_MAX);
+}
+
+std::vector<Node> Fusion::readers_of(ValueId value) const {
+  std::vector<Node> readers;
+  for (const int consumer : uses.consumers[value]) readers.push_back(graph.nodes[consumer]);
+  return readers;
+}
+
+std::optional<std::vector<Node>> Fusion::readers_of(ValueId value, const Substitute& with) const {
+  if (uses.escapes[value]) return std::nullopt;
+  std::vector<Node> readers = readers_of(value);
+  for (Node& reader : readers) {
+    std::optional<Node> node = reading(reader, value, with);
+    if (!node || !takes(*node)) return std::nullopt;
+    reader = std::move(*node);
+  }
+  return readers;
+}
+
+void Fusion::replace_readers(ValueId value, std::vector<Node> readers) {
+  for (size_t i = 0; i < readers.size(); ++i) graph.nodes[uses.consumers[value][i]] = std::move(readers[i]);
+}
+
+void Fusion::insert_before(const Node& place, Node node) {
+  inserted_[&place - graph.nodes.data()].push_back(std::move(node));
+}
+
+ValueId Fusion::new_value(TensorType type) {
+  graph.values.push_back({.type = std::move(type)});
+  return static_cast<ValueId>(graph.values.size()) - 1;
+}
+
+}  // namespace ortrain
