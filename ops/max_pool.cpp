@@ -77,7 +77,10 @@ Region MaxPoolGradient::reads(const Signature& signature, const Domain& domain, 
   Region seen = dense_region(window, windows, signature.inputs[1].shape);
   if (!sums) return seen;
   const Region summed = Op::reads(signature, domain, input, part);
-  return is_empty(seen) ? summed : bounding_box(seen, summed);
+  for (size_t axis = 0; axis < seen.size(); ++axis) {
+    seen[axis] = seen[axis].empty() ? summed[axis] : bounding_box({seen[axis]}, {summed[axis]})[0];
+  }
+  return seen;
 }
 
 }  // namespace ortrain
