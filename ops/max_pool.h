@@ -50,7 +50,6 @@ class MaxPoolGradient final : public Op {
   Region reads(const Signature& signature, const Domain& domain, int input, const Region& part) const override;
   Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
   bool may_overwrite(int output, int input) const override { return addend && output == 0 && input == addend_input(); }
-  Shape local_form(const Region& part, const std::vector<Region>& reads) const override;
   Narrowing narrowing() const override { return Narrowing::follows; }
   InputRole role(const Signature& signature, int input) const override;
 };

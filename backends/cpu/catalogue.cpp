@@ -2,10 +2,12 @@
 
 #include <typeinfo>
 
+#include "ops/attention.h"
 #include "ops/cast.h"
 #include "ops/dropout.h"
 #include "ops/elementwise.h"
 #include "ops/formula_sums.h"
+#include "ops/layer_normalize.h"
 #include "ops/matmul.h"
 #include "ops/max_pool.h"
 #include "ops/movement.h"
@@ -20,7 +22,8 @@ namespace ortrain::cpu {
 using Maker = KernelPtr(const KernelRequest&, const Device&);
 Maker make_convolution, make_weight_gradient, make_matmul, make_elementwise, make_reduce, make_resample, make_max_pool,
     make_max_pool_gradient, make_moments, make_normalize, make_normalize_sums, make_normalize_gradient, make_dropout,
-    make_update, make_transpose, make_concat, make_split, make_copy_box, make_formula_sums, make_cast;
+    make_update, make_transpose, make_concat, make_split, make_copy_box, make_formula_sums, make_cast,
+    make_layer_normalize, make_layer_normalize_gradient, make_attention, make_attention_gradient;
 
 namespace {
 
@@ -44,6 +47,10 @@ const Entry kCatalogue[] = {
     {typeid(Normalize), make_normalize},
     {typeid(NormalizeSums), make_normalize_sums},
     {typeid(NormalizeGradient), make_normalize_gradient},
+    {typeid(LayerNormalize), make_layer_normalize},
+    {typeid(LayerNormalizeGradient), make_layer_normalize_gradient},
+    {typeid(Attention), make_attention},
+    {typeid(AttentionGradient), make_attention_gradient},
     {typeid(Dropout), make_dropout},
     {typeid(Update), make_update},
     {typeid(Cast), make_cast, true},

@@ -55,6 +55,17 @@ HWY_INLINE void for_each_vector(int64_t count, Body body) {
   if (index < count) body(index, FirstLanes{count - index});
 }
 
+// The sum of term(index, lanes) over a run, in every lane. Lanes past the run's end do not count.
+template <typename Term>
+HWY_INLINE Floats sum_of_run(int64_t count, Term term) {
+  Floats sum = splat(0);
+  int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) sum = hn::Add(sum, term(index, AllLanes{}));
+  if (index < count)
+    sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(kFloats, count - index), term(index, FirstLanes{count - index})));
+  return hn::SumOfLanes(kFloats, sum);
+}
+
 // Coefficients from the highest power down.
 template <size_t kCount>
 HWY_INLINE Floats polynomial(Floats x, const float (&coefficients)[kCount]) {
@@ -94,41 +105,51 @@ struct Rectifier {
 // The curves of curve_at(), but for the rectifier.
 struct Curved {
   HWY_INLINE Floats operator()(Floats x) const {
-    if (curve == CurveKind::gelu) return hn::Mul(x, normal_share(x, bell(x)));
+    if (curve == CurveKind::gelu) return gelu(x);
     if (curve == CurveKind::silu) return hn::Mul(x, logistic(x));
-    if (curve == CurveKind::hard_swish) return hn::Mul(x, clamped(hn::MulAdd(x, splat(1.F / 6), splat(0.5F)), 1));
-    return clamped(x, 6);
+    if (curve == CurveKind::hard_swish) {
+      return hn::Mul(x, hn::Min(hn::Max(hn::MulAdd(x, splat(1.F / 6), splat(0.5F)), splat(0)), splat(1)));
+    }
+    // Unlike Min and Max, this keeps a NaN.
+    return hn::IfThenZeroElse(hn::Le(x, splat(0)), hn::IfThenElse(hn::Ge(x, splat(6)), splat(6), x));
   }
 
   HWY_INLINE Floats gate(Floats gradient, Floats x) const {
-    if (curve == CurveKind::gelu) {
-      const Floats density = bell(x);
-      return hn::Mul(gradient, hn::MulAdd(hn::Mul(x, splat(0.39894228F)), density, normal_share(x, density)));
-    }
+    if (curve == CurveKind::gelu) return hn::Mul(gradient, gelu_slope(x));
     if (curve == CurveKind::silu) {
       const Floats share = logistic(x);
       return hn::Mul(hn::Mul(gradient, share), hn::MulAdd(x, hn::Sub(splat(1), share), splat(1)));
     }
-    if (curve == CurveKind::relu6) return hn::IfThenElseZero(hn::And(hn::Gt(x, splat(0)), hn::Lt(x, splat(6))), gradient);
+    if (curve == CurveKind::relu6)
+      return hn::IfThenElseZero(hn::And(hn::Gt(x, splat(0)), hn::Lt(x, splat(6))), gradient);
     const Floats between = hn::Mul(gradient, hn::MulAdd(x, splat(1.F / 3), splat(0.5F)));
     return hn::IfThenZeroElse(hn::Le(x, splat(-3)), hn::IfThenElse(hn::Ge(x, splat(3)), gradient, between));
   }
 
-  // It keeps a NaN.
-  static HWY_INLINE Floats clamped(Floats x, float most) {
-    return hn::IfThenZeroElse(hn::Le(x, splat(0)), hn::IfThenElse(hn::Ge(x, splat(most)), splat(most), x));
-  }
   static HWY_INLINE Floats logistic(Floats x) {
     const Floats small = exp2_of_negative(hn::Mul(hn::Abs(x), splat(-kLog2E)));
     return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(small, splat(1)));
   }
-  static HWY_INLINE Floats bell(Floats x) { return exp2_of_negative(hn::Mul(hn::Mul(x, splat(-kLog2E / 2)), x)); }
-  // The normal distribution below x, to 1e-7: formula 26.2.17 of Abramowitz and Stegun.
-  static HWY_INLINE Floats normal_share(Floats x, Floats bell) {
-    const Floats t = hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.2316419F), splat(1)));
-    const Floats tail = hn::Mul(
-        hn::Mul(t, bell), polynomial(t, {0.530702715F, -0.726576014F, 0.710706871F, -0.142248368F, 0.127414796F}));
-    return hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail));
+  // The normal distribution and GELU's slope are a half plus odd functions, which these ratios of polynomials fit to
+  // 3e-7. Beyond the range of the fit they are constant.
+  template <size_t kAbove, size_t kBelow>
+  static HWY_INLINE Floats half_plus_odd(Floats x, float range, const float (&above)[kAbove],
+                                         const float (&below)[kBelow]) {
+    x = hn::Min(hn::Max(x, splat(-range)), splat(range));
+    const Floats square = hn::Mul(x, x);
+    return hn::MulAdd(x, hn::Div(polynomial(square, above), polynomial(square, below)), splat(0.5F));
+  }
+  static HWY_INLINE Floats gelu(Floats x) {
+    constexpr float kRange = 5.4F;
+    const Floats share = half_plus_odd(
+        x, kRange, {-1.89842435e-08F, 6.64944523e-06F, 0.000518280211F, 0.00677743494F, 0.070289294F, 0.398941615F},
+        {0.000174506238F, 0.00387613128F, 0.0491526772F, 0.342843638F, 1.F});
+    return hn::IfThenZeroElse(hn::Lt(x, splat(-kRange)), hn::Mul(x, share));
+  }
+  static HWY_INLINE Floats gelu_slope(Floats x) {
+    return half_plus_odd(x, 5.9F,
+                         {1.929294e-07F, 3.59559537e-05F, 1.92201949e-05F, 0.0142303075F, -0.0309958729F, 0.797885361F},
+                         {8.95242354e-06F, 0.000192036343F, 0.00352303441F, 0.0409802058F, 0.294494019F, 1.F});
   }
 
   CurveKind curve;

@@ -28,17 +28,16 @@ std::shared_ptr<cublasContext> make_cublas_handle(const Gpu& gpu, cudaStream_t s
 // cuBLAS is column-major, where our matrices are their own transposes; so it is asked for b' * a'.
 void enqueue(const MatrixProduct& product, CudaStream& stream) {
   const float one = 1;
-  const float zero = 0;
+  const float kept = product.accumulate ? 1 : 0;
   const auto operation = [](bool transposed) { return transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
   const bool tf32 = product.allow_tf32 && product.a.dtype == DType::f32;
   require(cublasSetWorkspace(stream.cublas(), product.workspace, product.workspace_bytes), "taking its workspace");
   require(cublasGemmStridedBatchedEx_64(
               stream.cublas(), operation(product.transpose_b), operation(product.transpose_a), product.n, product.m,
-              product.k, &one, product.b.data, cublas_type(product.b.dtype),
-              product.transpose_b ? product.k : product.n, product.b_stride, product.a.data,
-              cublas_type(product.a.dtype), product.transpose_a ? product.m : product.k, product.a_stride, &zero,
-              product.result.data, cublas_type(product.result.dtype), product.n, product.m * product.n, product.batch,
-              tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+              product.k, &one, product.b.data, cublas_type(product.b.dtype), product.b_pitch, product.b_stride,
+              product.a.data, cublas_type(product.a.dtype), product.a_pitch, product.a_stride, &kept,
+              product.result.data, cublas_type(product.result.dtype), product.result_pitch, product.result_stride,
+              product.batch, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
           "starting a matrix product");
 }
 

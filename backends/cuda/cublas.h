@@ -8,7 +8,7 @@ namespace ortrain::cuda {
 
 std::shared_ptr<cublasContext> make_cublas_handle(const Gpu& gpu, cudaStream_t stream);
 
-// result = a * b, for packed row-major matrices. a and b have one type; the result has that type or f32.
+// result = a * b, for row-major matrices. a and b have one type; the result has that type or f32.
 struct MatrixProduct {
   int64_t m = 0;
   int64_t n = 0;
@@ -18,6 +18,11 @@ struct MatrixProduct {
   int64_t batch = 1;
   int64_t a_stride = 0;  // From one matrix of the batch to the next.
   int64_t b_stride = 0;
+  int64_t result_stride = 0;
+  int64_t a_pitch = 0;  // From one row, as it is stored, to the next.
+  int64_t b_pitch = 0;
+  int64_t result_pitch = 0;
+  bool accumulate = false;
   bool allow_tf32 = false;
   Array a;
   Array b;

@@ -49,6 +49,37 @@ void join_normalize_gradients(Fusion& fusion, Node& sum) {
   sum.inputs.insert(sum.inputs.end(), {line->inputs[1], line->inputs[2]});
 }
 
+// In inference a normalisation's scale goes into the weight before it, and its shift into the bias, so that the rest of
+// the layer fits the epilogue. Other than pointwise and depthwise weights are left, since kernels keep them digested.
+void fold_normalize(Fusion& fusion, Node& node) {
+  constexpr int64_t kLeastSaving = 8;
+  const Node* layer = node.as<Normalize>() != nullptr ? fusion.sole_producer(node.inputs[0]) : nullptr;
+  if (open_convolution(layer) == nullptr) return;
+  Graph& graph = fusion.graph;
+  Convolution op = *open_convolution(layer);
+  const Shape weight = graph.shape(layer->inputs[1]);
+  if (op.direction != Convolution::Direction::forward || graph.shape(node.inputs[1])[0] > 1 ||
+      ((weight.back() > 1 || op.groups == 1) && element_count(spatial_extents(weight)) > 1) ||
+      kLeastSaving * graph.bytes(layer->inputs[1]) > graph.bytes(node.inputs[0])) {
+    return;
+  }
+  Node folded = *layer;
+  const std::vector<ValueId> line{node.inputs[1], node.inputs[2]};
+  fusion.build_before(node, [&] {
+    Shape by_filter(weight.size(), 1);
+    by_filter[0] = weight[0];
+    const auto listed = [&](ValueId value) { return reshape(graph, value, {weight[0]}); };
+    ValueId bias = listed(line[1]);
+    if (op.bias)
+      bias = map(graph, {folded.inputs[2], listed(line[0]), bias}, [](Scalars v) { return v[0] * v[1] + v[2]; });
+    folded.inputs = {folded.inputs[0], multiply(graph, folded.inputs[1], reshape(graph, line[0], by_filter)), bias};
+  });
+  op.bias = true;
+  op.activation = node.as<Normalize>()->activation;
+  folded.outputs = node.outputs;
+  node = with_op(folded, op);
+}
+
 void absorb_addend(Fusion& fusion, Node& sum) {
   if (!is_plain_sum(fusion.graph, sum)) return;
   const int later = fusion.uses.producer[sum.inputs[0]] > fusion.uses.producer[sum.inputs[1]] ? 0 : 1;
@@ -144,8 +175,8 @@ Graph fuse(Graph graph, const Backend& backend) {
   remove_dead_nodes(graph);
   absorb_activations(graph);
   Fusion fusion(std::move(graph), backend);
-  for (const Fusion::Rule rule : {join_normalize_gradients, absorb_addend, absorb_activation, absorb_gate, absorb_split,
-                                  dissolve_concat, dissolve_normalize, dissolve_curve}) {
+  for (const Fusion::Rule rule : {join_normalize_gradients, fold_normalize, absorb_addend, absorb_activation,
+                                  absorb_gate, absorb_split, dissolve_concat, dissolve_normalize, dissolve_curve}) {
     fusion.sweep(rule);
   }
   return fuse_formulas(std::move(fusion.graph));

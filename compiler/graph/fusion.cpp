@@ -117,6 +117,16 @@ void Fusion::insert_before(const Node& place, Node node) {
   inserted_[&place - graph.nodes.data()].push_back(std::move(node));
 }
 
+void Fusion::build_before(const Node& place, const std::function<void()>& build) {
+  std::vector<Node>& inserted = inserted_[&place - graph.nodes.data()];
+  graph.layer = place.layer;
+  graph.phase = place.phase;
+  // Swapping leaves the nodes where they are, so references to them hold.
+  graph.nodes.swap(inserted);
+  build();
+  graph.nodes.swap(inserted);
+}
+
 ValueId Fusion::new_value(TensorType type) {
   graph.values.push_back({.type = std::move(type)});
   return static_cast<ValueId>(graph.values.size()) - 1;

@@ -44,6 +44,8 @@ class Fusion {
   void replace_readers(ValueId value, std::vector<Node> readers);
   // The node will run just before `place`, once the sweep is over.
   void insert_before(const Node& place, Node node);
+  // The same for the nodes that `build` adds to the graph. It must not look at the others.
+  void build_before(const Node& place, const std::function<void()>& build);
   ValueId new_value(TensorType type);
 
   Graph graph;

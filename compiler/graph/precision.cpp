@@ -15,6 +15,9 @@ std::vector<bool> leading_to_products(const Graph& graph) {
   const Uses uses(graph);
   std::vector<bool> leads(graph.values.size());
   std::vector<bool> needs_f32 = uses.escapes;
+  // By their places, since nodes that are run again in the backward pass keep the forward phase.
+  const auto backward =
+      std::ranges::find_if(graph.nodes, [](const Node& node) { return node.phase != Phase::forward; });
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const Narrowing narrowing = node->op->narrowing();
     const bool passes_on =
@@ -24,7 +27,8 @@ std::vector<bool> leading_to_products(const Graph& graph) {
     for (int input = 0; input < std::ssize(node->inputs); ++input) {
       const ValueId value = node->inputs[input];
       const InputRole role = node->op->role(signature, input);
-      const bool is_of_this_pass = uses.producer[value] >= 0 && graph.nodes[uses.producer[value]].phase == node->phase;
+      const bool is_of_this_pass =
+          node.base() <= backward || graph.nodes.begin() + (uses.producer[value] + 1) > backward;
       if (passes_on && is_of_this_pass && role == InputRole::activation) leads[value] = true;
       if (role == InputRole::weight || role == InputRole::parameter) needs_f32[value] = true;
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "models/lowering/idioms.h"
 #include "models/lowering/operators/operators.h"
 #include "ops/movement.h"
 #include "runtime/error.h"
@@ -166,6 +167,7 @@ BoundModel Lowering::finish() && {
   for (const auto& [variable, latest] : statistics_) {
     if (latest != variable) graph().assignments.push_back({variable, latest});
   }
+  recognize_idioms(bound_, heads_);
   graph().layer.clear();
   return std::move(bound_);
 }

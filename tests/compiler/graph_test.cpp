@@ -42,7 +42,7 @@ TEST(Fusion, KeepsTheValuesOfRandomGraphsAndNeverAddsANode) {
   for (uint64_t seed = 300; seed < 320; ++seed) {
     SCOPED_TRACE(text("seed {}", seed));
     const Step step = random_step(seed);
-    const Graph fused = fuse_sums(fuse(step.graph, *backend), *backend);
+    const Graph fused = fuse_sums(fuse(step.graph, *backend), *backend, false);
     EXPECT_LT(fused.nodes.size(), step.graph.nodes.size());
     expect_same_values(step, fused);
   }

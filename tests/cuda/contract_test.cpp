@@ -99,7 +99,7 @@ TEST_F(Planted, AWorkspaceTooSmallOrMisaligned) {
 
 TEST_F(Planted, APlanOfAnotherDevice) {
   const auto op = std::make_shared<Convolution>(Convolution::Direction::forward, Window(2), Shape{1, 1});
-  const auto kernel = kernel_for(op, {Tensor({1, 1, 1, 8}), Tensor({8, 1, 1, 8})}, 1);
+  const auto kernel = kernel_for(op, {Tensor({1, 1, 1, 16}), Tensor({16, 1, 1, 16})}, 1);
   const Memory workspace = backend->allocate(0, kernel->workspace_bytes());
   expect_error(
       [&] { kernel->launch(first.stream(), {{first.data(), first.data()}, {second.data()}, workspace.get()}, ""); },

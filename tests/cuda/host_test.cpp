@@ -32,7 +32,7 @@ TEST(HostCalls, AreThoseThatThePlanCounts) {
 }
 
 TEST(HostCalls, AreFewForTheReferenceStep) {
-  for (const auto& [count, most] : {std::pair{1, 30}, std::pair{8, 200}}) {
+  for (const auto& [count, most] : {std::pair{1, 30}, std::pair{8, 220}}) {
     const UNetStep step({}, int64_t{16} * count, {512, 512}, "bce", OptimizerKind::adam);
     const auto gpus = open_gpus(std::vector<std::string>(count, "h100"), Precision::bf16);
     EXPECT_LE(make_plan(step.graph(), *gpus, {.strategy = Strategy::data}).devices[0].host_calls, most);

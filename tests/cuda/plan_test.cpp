@@ -2,7 +2,13 @@
 
 #include "compiler/graph/precision.h"
 #include "compiler/program/program.h"
+#include "ops/attention.h"
 #include "ops/convolution.h"
+#include "ops/elementwise.h"
+#include "ops/layer_normalize.h"
+#include "ops/matmul.h"
+#include "ops/movement.h"
+#include "ops/reduce.h"
 #include "ops/update.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -66,6 +72,61 @@ TEST(ReferencePlan, MovesFewerBytesThanCompiledPyTorch) {
   EXPECT_GE(plan.devices.front().moved_bytes, costs.bytes);
   EXPECT_LE(plan.devices.front().moved_bytes, 37.3e9);
   EXPECT_LE(costs.launches, 330);
+}
+
+// On tokens of [2, 4096, 64], between two linear layers, forward and backward. Gives the bytes that the op's kernels
+// move as a multiple of such a tensor's in bf16, and checks that they are given narrow operands.
+double passes_of(const std::string& op, const std::function<ValueId(Graph&, ValueId)>& layer,
+                 int64_t* workspace = nullptr) {
+  const Shape shape{2, 4096, 64};
+  Graph graph;
+  const ValueId weight = graph.add_variable("weight", {{64, 1, 64}});
+  const Convolution linear(Convolution::Direction::forward, Window(1), {shape[1]});
+  const ValueId x = graph.add(linear, {graph.add_input("x", {shape}, 0, 1), weight});
+  const ValueId loss = sum_all(graph, graph.add(linear, {layer(graph, x), weight}));
+  graph.outputs = {{"loss", loss}, {"gradient", differentiate(graph, loss, {weight}).front()}};
+  const Plan plan = make_plan(graph, *open_gpus({"h100"}, Precision::bf16), {});
+  int64_t bytes = 0;
+  for (const Instruction& instruction : plan.program->instructions) {
+    const auto* launch = instruction.as<Launch>();
+    if (launch == nullptr || !launch->op->name().starts_with(op)) continue;
+    EXPECT_EQ(launch->outputs[0].bytes, 2 * element_count(shape)) << launch->op->describe();
+    bytes += launch->bytes_moved + launch->kernel->extra_bytes();
+    if (workspace != nullptr) *workspace = std::max(*workspace, launch->kernel->workspace_bytes());
+  }
+  return static_cast<double>(bytes) / static_cast<double>(2 * element_count(shape));
+}
+
+TEST(Primitives, LayerNormalizationTakesFewNarrowPasses) {
+  const double passes = passes_of("LayerNormalize", [](Graph& graph, ValueId x) {
+    return graph.add(LayerNormalize(1e-5F, true),
+                     {x, graph.add_variable("gamma", {{64}}), graph.add_variable("beta", {{64}})});
+  });
+  // Two to make it, two to make it again, and five for the gradients.
+  EXPECT_GE(passes, 7);
+  EXPECT_LE(passes, 9.5);
+}
+
+TEST(Primitives, AMatrixProductIsNarrow) {
+  const double passes = passes_of("MatMul", [](Graph& graph, ValueId x) {
+    return graph.add(MatMul(false, false), {x, graph.add_variable("matrix", {{1, 64, 64}})});
+  });
+  EXPECT_GE(passes, 4);
+  EXPECT_LE(passes, 4.2);
+}
+
+TEST(Primitives, AttentionHoldsOnlyABlockOfItsScores) {
+  int64_t workspace = 0;
+  const auto attend = [](Graph& graph, ValueId x) {
+    const ValueId heads = reshape(graph, x, {2, 4096, 8, 8});
+    const ValueId keys = graph.add_constant(Tensor::filled({2, 4096, 8, 8}, 1));
+    return reshape(graph, graph.add(Attention(1), {heads, keys, keys}), graph.shape(x));
+  };
+  // For each score, a float and a narrow weight are written and read: once forward, and twice backward. The rest
+  // is the keys, which each block reads.
+  constexpr double kScoresPerElement = 4096 / 8.0;
+  EXPECT_LE(passes_of("Attention", attend, &workspace), 19 * kScoresPerElement);
+  EXPECT_LE(workspace, 170 * kMiB) << "all the scores are 1 GiB";
 }
 
 TEST(ReferencePlan, NoKernelWaitsForAResultToReachTheHost) {

@@ -1,9 +1,11 @@
 #include "tests/ops/cases.h"
 
+#include "ops/attention.h"
 #include "ops/cast.h"
 #include "ops/dropout.h"
 #include "ops/elementwise.h"
 #include "ops/formula_sums.h"
+#include "ops/layer_normalize.h"
 #include "ops/matmul.h"
 #include "ops/movement.h"
 #include "ops/normalize.h"
@@ -98,7 +100,10 @@ void add_normalization(CaseBuilder& list, const std::string& name, const Shape& 
   const Shape small = statistics_shape(statistics, shape);
   list.add("moments_" + name, Moments(statistics), {list.random(shape, 0, 3)}, kDifferentiable);
   const std::pair<const char*, Activation> forms[] = {
-      {"", {}}, {"_relu", {0}}, {"_leaky", {0.1F}}, {"_curved", {0, shape.size() == 4 ? CurveKind::silu : CurveKind::gelu}}};
+      {"", {}},
+      {"_relu", {0}},
+      {"_leaky", {0.1F}},
+      {"_curved", {0, shape.size() == 4 ? CurveKind::silu : CurveKind::gelu}}};
   for (const auto& [suffix, activation] : forms) {
     const std::string form = name + suffix;
     // Whole numbers against shifts near a half keep away from the kink.
@@ -160,6 +165,22 @@ void add_products(CaseBuilder& list) {
   add("outer", {true, true}, {1, 40}, {6, 1});
 }
 
+void add_layer_normalization(CaseBuilder& list, const std::string& name, const Shape& shape, bool centred) {
+  const LayerNormalize op(1e-3F, centred);
+  const Tensor x = list.random(shape, 1, 4);
+  const Tensor gamma = list.random({shape.back()});
+  list.add("layer_normalize_" + name, op, {x, gamma, list.random({shape.back()})}, kDifferentiable);
+  list.add("layer_normalize_gradient_" + name, LayerNormalizeGradient(op), {x, gamma, list.random(shape)});
+}
+
+void add_attention(CaseBuilder& list, const std::string& name, const Shape& queries, int64_t keys, int64_t width) {
+  std::vector<Tensor> inputs{list.random(queries, -2, 2), list.random({queries[0], keys, queries[2], queries[3]}),
+                             list.random({queries[0], keys, queries[2], width})};
+  list.add("attention_" + name, Attention(0.4F), inputs, kDifferentiable);
+  inputs.push_back(list.random({queries[0], queries[1], queries[2], width}));
+  list.add("attention_gradient_" + name, AttentionGradient(0.4F), inputs);
+}
+
 using Map = std::shared_ptr<const AxisMap>;
 
 Map picking(int64_t extent, const std::vector<int64_t>& sources) {
@@ -203,6 +224,8 @@ void add_movement(CaseBuilder& list) {
   list.add("transpose_double", Transpose({1, 0}), {list.random({4, 7}).converted(DType::f64)});
   list.add("concat_channels", Concat(3),
            {list.random({2, 5, 4, 3}), list.random({2, 5, 4, 16}), list.random({2, 5, 4, 1})}, kDifferentiable);
+  list.add("concat_pairs", Concat(2), {list.random({5, 19, 1}), list.random({5, 19, 1})});
+  list.add("split_pairs", Split(2, {1, 1}), {list.random({5, 19, 2})});
   list.add("concat_rows", Concat(0), {list.random({2, 6}), list.random({5, 6})}, kDifferentiable);
   list.add("split_channels", Split(2, {1, 12, 4}), {list.random({3, 5, 17})}, kDifferentiable);
   list.add("split_rows", Split(0, {3, 2}), {list.random({5, 4, 2})}, kDifferentiable);
@@ -241,7 +264,13 @@ std::vector<OpCase> op_cases() {
   add_normalization(list, "features", {9, 5}, Statistics::per_channel);
   add_normalization(list, "large", {3, 31, 30, 36}, Statistics::per_sample);
   add_reductions(list);
+  add_layer_normalization(list, "pixels", {2, 13, 11, 32}, true);
+  add_layer_normalization(list, "long_odd_rows", {2, 5, 601}, true);
+  add_layer_normalization(list, "root_mean_square", {3, 7, 21}, false);
   add_products(list);
+  add_attention(list, "heads", {2, 53, 3, 16}, 9, 16);
+  add_attention(list, "samples", {3, 7, 2, 5}, 83, 7);
+  add_attention(list, "one_wide_head", {1, 110, 1, 70}, 16, 3);
   add_resampling(list);
   add_movement(list);
   using enum UpdateRule::Kind;

@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
+#include <span>
 
+#include "ops/attention.h"
 #include "ops/cast.h"
 #include "ops/dropout.h"
 #include "ops/elementwise.h"
 #include "ops/formula_sums.h"
+#include "ops/layer_normalize.h"
 #include "ops/matmul.h"
 #include "ops/max_pool.h"
 #include "ops/movement.h"
@@ -265,6 +269,94 @@ void compute(const MatMul& op, const Arrays& in, Arrays& out) {
   });
 }
 
+// Calls visit(first element, standardised row, one over its deviation) for each position.
+template <typename Visit>
+void for_each_position(const LayerNormalize& op, const Array& x, Visit visit) {
+  const int64_t length = x.shape.back();
+  for (int64_t first = 0; first < std::ssize(x.values); first += length) {
+    std::vector<double> row(x.values.begin() + first, x.values.begin() + first + length);
+    const double mean = op.centred ? std::reduce(row.begin(), row.end()) / length : 0;
+    for (double& value : row) value -= mean;
+    const double factor =
+        1 / std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / length + op.epsilon);
+    for (double& value : row) value *= factor;
+    visit(first, row, factor);
+  }
+}
+
+void compute(const LayerNormalize& op, const Arrays& in, Arrays& out) {
+  for_each_position(op, in[0], [&](int64_t first, const std::vector<double>& row, double /*factor*/) {
+    for (size_t i = 0; i < row.size(); ++i) out[0].values[first + i] = row[i] * in[1].values[i] + in[2].values[i];
+  });
+}
+
+void compute(const LayerNormalizeGradient& op, const Arrays& in, Arrays& out) {
+  for_each_position(op.forward, in[0], [&](int64_t first, const std::vector<double>& row, double factor) {
+    const double* dy = &in[2].values[first];
+    double level = 0;
+    double tilt = 0;
+    for (size_t i = 0; i < row.size(); ++i) {
+      if (op.forward.centred) level += dy[i] * in[1].values[i] / row.size();
+      tilt += dy[i] * in[1].values[i] * row[i] / row.size();
+      out[1].values[i] += dy[i] * row[i];
+      out[2].values[i] += dy[i];
+    }
+    for (size_t i = 0; i < row.size(); ++i)
+      out[0].values[first + i] = factor * (dy[i] * in[1].values[i] - level - row[i] * tilt);
+  });
+}
+
+// The row of a tensor [samples, tokens, heads, columns] in the sample and head of a query.
+template <typename A>
+auto token(A& tensor, Index query, int64_t number) {
+  query[1] = number;
+  return std::span(&tensor[query], tensor.shape.back());
+}
+
+double dot(std::span<const double> a, std::span<const double> b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+void add_times(double factor, std::span<const double> from, std::span<double> to) {
+  for (size_t i = 0; i < from.size(); ++i) to[i] += factor * from[i];
+}
+
+void for_each_query(float scale, const Arrays& in,
+                    const std::function<void(const Index&, const std::vector<double>&)>& visit) {
+  for_each_index({in[0].shape[0], in[0].shape[1], in[0].shape[2], 1}, [&](const Index& query) {
+    std::vector<double> weights;
+    for (int64_t key = 0; key < in[1].shape[1]; ++key)
+      weights.push_back(scale * dot(token(in[0], query, query[1]), token(in[1], query, key)));
+    const double top = std::ranges::max(weights);
+    for (double& weight : weights) weight = std::exp(weight - top);
+    const double total = std::reduce(weights.begin(), weights.end());
+    for (double& weight : weights) weight /= total;
+    visit(query, weights);
+  });
+}
+
+void compute(const Attention& op, const Arrays& in, Arrays& out) {
+  for_each_query(op.scale, in, [&](const Index& query, const std::vector<double>& weights) {
+    for (int64_t key = 0; key < std::ssize(weights); ++key)
+      add_times(weights[key], token(in[2], query, key), token(out[0], query, query[1]));
+  });
+}
+
+void compute(const AttentionGradient& op, const Arrays& in, Arrays& out) {
+  for_each_query(op.scale, in, [&](const Index& query, const std::vector<double>& weights) {
+    const std::span<const double> dy = token(in[3], query, query[1]);
+    std::vector<double> of_weights;
+    for (int64_t key = 0; key < std::ssize(weights); ++key) of_weights.push_back(dot(dy, token(in[2], query, key)));
+    const double level = dot(weights, of_weights);
+    for (int64_t key = 0; key < std::ssize(weights); ++key) {
+      const double of_score = op.scale * weights[key] * (of_weights[key] - level);
+      add_times(of_score, token(in[1], query, key), token(out[0], query, query[1]));
+      add_times(of_score, token(in[0], query, query[1]), token(out[1], query, key));
+      add_times(weights[key], dy, token(out[2], query, key));
+    }
+  });
+}
+
 void compute(const Resample& op, const Arrays& in, Arrays& out) {
   for_each_index(out[0].shape, [&](const Index& i) {
     Shape counts(i.size(), 1);
@@ -346,7 +438,8 @@ std::vector<Tensor> evaluate_reference(const Op& op, const std::vector<Tensor>& 
       out[0].values[i] = in[0].values[i] * dropout_factor(key, i, dropout->rate);
   } else if (!compute_as_one_of<Convolution, ConvolutionWeightGradient, MaxPool, MaxPoolGradient, Moments, Normalize,
                                 NormalizeSums, NormalizeGradient, Elementwise, Reduce, MatMul, Resample, Reshape,
-                                Transpose, Concat, Split, Update, FormulaSums, Cast>(op, in, out)) {
+                                Transpose, Concat, Split, Update, FormulaSums, Cast, LayerNormalize,
+                                LayerNormalizeGradient, Attention, AttentionGradient>(op, in, out)) {
     bug("{} has no reference", op.name());
   }
   for (size_t index = 0; index < out.size(); ++index) {

@@ -13,6 +13,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 TORCH_PEERS = ["eager", "channels-last", "compiled"]
 ONNX_PEERS = ["onnxruntime", "openvino"]
+PEERS = TORCH_PEERS + ONNX_PEERS
 LAYERS_SHOWN = 10
 
 Command = list[object]
@@ -39,6 +40,8 @@ ROWS = [
     Row("resnet", (4, 3, 256, 256)),
     Row("volume", (1, 1, 64, 64, 64)),
     Row("keras", (8, 3, 64, 64)),
+    *(Row(name, (2, 3, 256, 256)) for name in ("mobile", "convnext", "transformer", "shuffle", "diffusion")),
+    Row("nnunet", (2, 1, 40, 56, 40)),
 ]
 
 
@@ -141,6 +144,21 @@ def print_results(results: dict[str, dict[str, Any]]) -> None:
         )
 
 
+def summary(results: dict[str, dict[str, Any]], mode: str) -> list[str]:
+    """A mode's cells in the table of docs/performance.md."""
+    ours = results["ortrain"]
+    leads = {name: results[name]["step_seconds"] / ours["step_seconds"] for name in PEERS if name in results}
+    time = f"{1e3 * ours['step_seconds']:.0f} ms"
+    if not leads:
+        return [time, "", ""]
+    fastest = min(leads, key=leads.__getitem__)
+    if mode == "train":
+        last = f"{ours['peak_bytes'] / results[fastest]['peak_bytes']:.2f}"
+    else:
+        last = f"{leads['onnxruntime']:.1f}x" if "onnxruntime" in leads else ""
+    return [time, f"{leads[fastest]:.1f}x, {fastest}", last]
+
+
 def parse_options() -> argparse.Namespace:
     def count(text: str) -> int:
         if int(text) < 1:
@@ -148,8 +166,7 @@ def parse_options() -> argparse.Namespace:
         return int(text)
 
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    rows, modes, peers = [row.name for row in ROWS], ["train", "infer"], TORCH_PEERS + ONNX_PEERS
-    for name, choices in (("rows", rows), ("modes", modes), ("peers", peers)):
+    for name, choices in (("rows", [row.name for row in ROWS]), ("modes", ["train", "infer"]), ("peers", PEERS)):
         parser.add_argument(f"--{name}", nargs="*", choices=choices, default=choices, help="default: all")
     parser.add_argument("--steps", type=count, default=5, help="timed steps of a run, after one to warm up")
     parser.add_argument("--rounds", type=count, default=1, help="runs of each contestant")
@@ -166,20 +183,20 @@ def main() -> None:
     peak = peak_flops(options.threads)
     print(f"{options.threads} threads; measured peak {peak / 1e9:.0f} GFLOP/s")
     print("Layers are rated by the direct method's arithmetic, so Winograd's can pass 100% of the peak.")
-    leads = {}
+    table = []
     with tempfile.TemporaryDirectory() as folder:
-        for row, mode in ((row, mode) for row in ROWS if row.name in options.rows for mode in options.modes):
-            print(f"\n{row.name}, {mode}", flush=True)
-            race = Race(options, row, mode, Path(folder))
-            results = race.measure()
-            print_results(results)
-            race.print_layers(results["ortrain"], peak)
-            if peers := {name: results[name]["step_seconds"] for name in options.peers if name in results}:
-                fastest = min(peers, key=peers.__getitem__)
-                leads[f"{row.name}, {mode}"] = (peers[fastest] / results["ortrain"]["step_seconds"], fastest)
-    print("\nortrain's speed against the fastest peer")
-    for name, (lead, fastest) in leads.items():
-        print(f"  {name:<28}{lead:>6.2f}x  {fastest}")
+        for row in (row for row in ROWS if row.name in options.rows):
+            cells = {"train": ["", "", ""], "infer": ["", "", ""]}
+            for mode in options.modes:
+                print(f"\n{row.name}, {mode}", flush=True)
+                race = Race(options, row, mode, Path(folder))
+                results = race.measure()
+                print_results(results)
+                race.print_layers(results["ortrain"], peak)
+                cells[mode] = summary(results, mode)
+            table.append(f"| `{row.name}` | {' | '.join(cells['train'] + cells['infer'])} |")
+    print("\n| Row | Training step | Lead | Memory, against that peer's | Inference | Lead | Lead over ONNX Runtime |")
+    print("| --- " * 7 + "|", *table, sep="\n")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import torch
+from encoders import ENCODERS
 from torch import nn
 
 Block = Callable[[int, int], nn.Module]
@@ -97,4 +98,5 @@ NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "resnet": ResNetUNet,
     "volume": lambda: UNet(volume_block, 1, [16, 32, 64, 128], dimensions=3),
     "keras": lambda: UNet(keras_block, 3, [32, 64, 128, 256, 512, 1024]),
+    **ENCODERS,
 }

@@ -14,7 +14,7 @@ def export(network: torch.nn.Module, image: torch.Tensor, training: bool, file: 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            network, (image,), file, dynamo=False, training=mode, do_constant_folding=not training, opset_version=17
+            network, (image,), file, dynamo=False, training=mode, do_constant_folding=not training, opset_version=20
         )
 
 

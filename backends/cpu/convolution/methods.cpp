@@ -11,6 +11,14 @@ enum class Method { winograd, patches, library };
 
 constexpr int64_t kFewestWinogradChannels = 8;
 
+bool is_depthwise(int64_t groups, const Shape& weight) {
+  return groups > 1 && groups == weight.front() && weight.back() == 1;
+}
+
+bool is_strided(const Window& window) {
+  return std::ranges::any_of(window, [](const WindowAxis& axis) { return axis.stride > 1; });
+}
+
 // `activation` is either side.
 Method choose(const Window& window, int64_t groups, const Shape& weight, const Shape& activation,
               const Device& device) {
@@ -18,8 +26,7 @@ Method choose(const Window& window, int64_t groups, const Shape& weight, const S
   // With few channels the transforms cost more than they save, and with few pixels, those of the filters do.
   const bool small = weight.back() < kFewestWinogradChannels || element_count(activation) / activation.back() <= 64;
   const bool pointwise = element_count(weight) == weight.front() * weight.back();
-  const bool strided = std::ranges::any_of(window, [](const WindowAxis& axis) { return axis.stride > 1; });
-  if (small || pointwise || strided) return Method::patches;
+  if (small || pointwise || is_strided(window)) return Method::patches;
 
   const auto is_three_wide = [](const WindowAxis& axis) { return axis.size == 3 && axis.dilation == 1; };
   if (!device.direct_convolutions && window.size() >= 2 && std::all_of(window.end() - 2, window.end(), is_three_wide)) {
@@ -70,8 +77,11 @@ std::optional<int64_t> overhead_bytes(const Op& op, const Signature& signature) 
 
 KernelPtr make_convolution(const KernelRequest& request, const Device& device) {
   const auto& op = op_of<Convolution>(request);
-  const Method method =
-      choose(op.window, op.groups, request.inputs[op.weight_input()].whole, request.outputs[0].whole, device);
+  const Shape& weight = request.inputs[op.weight_input()].whole;
+  if (is_depthwise(op.groups, weight) && (op.direction == Convolution::Direction::forward || !is_strided(op.window))) {
+    return make_depthwise_convolution(request, device);
+  }
+  const Method method = choose(op.window, op.groups, weight, request.outputs[0].whole, device);
   if (method == Method::winograd) return make_winograd_convolution(request, device);
   if (method == Method::patches) return make_patch_convolution(request, device);
   return make_library_convolution(request, device);
@@ -80,8 +90,7 @@ KernelPtr make_convolution(const KernelRequest& request, const Device& device) {
 KernelPtr make_weight_gradient(const KernelRequest& request, const Device& device) {
   const auto& op = op_of<ConvolutionWeightGradient>(request);
   const Shape& weight = request.outputs[0].whole;
-  if (op.groups > 1 && op.groups == weight.front() && weight.back() == 1)
-    return make_depthwise_weight_gradient(request, device);
+  if (is_depthwise(op.groups, weight)) return make_depthwise_weight_gradient(request, device);
   const Method method = choose(op.window, op.groups, weight, request.inputs[0].whole, device);
   if (method == Method::winograd) return make_winograd_weight_gradient(request, device);
   if (method == Method::patches) return make_patch_weight_gradient(request, device);

@@ -13,7 +13,8 @@ KernelPtr make_winograd_weight_gradient(const KernelRequest& request, const Devi
 KernelPtr make_patch_convolution(const KernelRequest& request, const Device& device);
 KernelPtr make_patch_weight_gradient(const KernelRequest& request, const Device& device);
 
-// One filter for each channel.
+// One filter for each channel. An input gradient must have a stride of 1.
+KernelPtr make_depthwise_convolution(const KernelRequest& request, const Device& device);
 KernelPtr make_depthwise_weight_gradient(const KernelRequest& request, const Device& device);
 
 // Any convolution.

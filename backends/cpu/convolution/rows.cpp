@@ -10,7 +10,7 @@ HWY_BEFORE_NAMESPACE();
 namespace ortrain::cpu::HWY_NAMESPACE {
 namespace {
 
-// Pixels are taken this many at a time, so that what belongs to a channel is loaded less often.
+// So many pixels stay in the first cache while their channels are taken one vector after another.
 constexpr int64_t kPixels = 16;
 constexpr int64_t kLineFloats = 8 * kLongestSpan;
 
@@ -23,6 +23,16 @@ void clear_pixels(Range pixels, int64_t channels, float* buffer, int64_t stride)
   for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
     for_each_vector(channels,
                     [&](int64_t c, auto lanes) ORTRAIN_INLINE { lanes.store(splat(0), buffer + pixel * stride + c); });
+  }
+}
+
+// Pixel by pixel, so that memory is read as one stream.
+template <typename Change>
+HWY_INLINE void copy_pixels(const float* from, int64_t step, int64_t count, int64_t channels, float* to, int64_t stride,
+                            Change change) {
+  for (int64_t pixel = 0; pixel < count; ++pixel, from += step, to += stride) {
+    for_each_vector(channels, [&](int64_t c, auto lanes)
+                                  ORTRAIN_INLINE { lanes.store(change(lanes.load(from + c), c, lanes), to + c); });
   }
 }
 
@@ -43,19 +53,19 @@ void read_pixels(const Input& input, const Row& row, Range channels, float* buff
       std::copy_n(start, inside.size() * stride, buffer + inside.begin * stride);
       continue;
     }
+    float* to = buffer + inside.begin * stride + (wanted.begin - channels.begin);
+    if (plain) {
+      copy_pixels(start, step, inside.size(), wanted.size(), to, stride,
+                  [](Floats x, int64_t /*channel*/, auto /*lanes*/) ORTRAIN_INLINE { return x; });
+      continue;
+    }
+    const float* scale = part.affine ? part.scale + row.sample * part.affine_stride + skipped : nullptr;
+    const float* shift = part.affine ? part.shift + row.sample * part.affine_stride + skipped : nullptr;
     with_activation(part.activation, [&](auto activation) ORTRAIN_INLINE {
-      for (int64_t pixel = inside.begin; pixel < inside.end; pixel += kPixels) {
-        const int64_t count = std::min(kPixels, inside.end - pixel);
-        const float* from = start + (pixel - inside.begin) * step;
-        float* to = buffer + pixel * stride + (wanted.begin - channels.begin);
-        for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
-          const Affine affine(part.scale, part.shift, activation, row.sample * part.affine_stride + skipped + c, lanes);
-          for (int64_t i = 0; i < count; ++i) {
-            const Floats x = lanes.load(from + i * step + c);
-            lanes.store(plain ? x : affine(x), to + i * stride + c);
-          }
-        });
-      }
+      copy_pixels(
+          start, step, inside.size(), wanted.size(), to, stride, [=](Floats x, int64_t c, auto lanes) ORTRAIN_INLINE {
+            return activation(scale != nullptr ? hn::MulAdd(x, lanes.load(scale + c), lanes.load(shift + c)) : x);
+          });
     });
   }
 }
@@ -112,18 +122,21 @@ HWY_INLINE void write_finished(const Result& result, const Row& row, Range chann
     const Range wanted = intersect(part.channels, channels);
     const int64_t step = row.step * part.channels.size();
     float* y = part.y;
+    const float* bias = result.bias != nullptr ? result.bias + wanted.begin : nullptr;
     for (int64_t pixel = inside.begin; pixel < inside.end && !wanted.empty(); pixel += kPixels) {
       const int64_t count = std::min(kPixels, inside.end - pixel);
       const float* from = buffer + pixel * stride + (wanted.begin - channels.begin);
       const int64_t to = first_pixel * part.channels.size() + pixel * step + (wanted.begin - part.channels.begin);
+      for (int64_t i = 0; i < count; ++i) {
+        for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
+          const int64_t index = to + i * step + c;
+          const Floats sum = lanes.load(from + i * stride + c);
+          lanes.store(finish(bias != nullptr ? hn::Add(sum, lanes.load(bias + c)) : sum, index, lanes), y + index);
+        });
+      }
+      if (sums == nullptr) continue;
       for_each_vector(wanted.size(), [&](int64_t c, auto lanes) ORTRAIN_INLINE {
         const int64_t channel = wanted.begin + c;
-        const Floats bias = result.bias != nullptr ? lanes.load(result.bias + channel) : splat(0);
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t index = to + i * step + c;
-          lanes.store(finish(hn::Add(lanes.load(from + i * stride + c), bias), index, lanes), y + index);
-        }
-        if (sums == nullptr) return;
         ShiftedMoments moments(lanes.load(y + to + c));
         for (int64_t i = 0; i < count; ++i) moments.add(lanes.load(y + to + i * step + c));
         moments.add_to(sums + channel, sums + result.channels + channel, lanes);

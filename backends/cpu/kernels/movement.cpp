@@ -19,7 +19,11 @@ void with_bits(DType dtype, Action action) {
 
 template <typename T>
 void copy_run(const T* source, int64_t step, int64_t count, T* target) {
-  if (step == 1 && count > 8) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  if (step == 1 && count % kLine == 0 && count <= 8 * kLine) {
+    // A call would cost more than so short a copy.
+    for (int64_t i = 0; i < count; i += kLine) std::memcpy(target + i, source + i, kLine * sizeof(T));
+  } else if (step == 1 && count > 8) {
     std::memcpy(target, source, count * sizeof(T));
   } else {
     for (int64_t i = 0; i < count; ++i) target[i] = source[i * step];
@@ -69,8 +73,33 @@ class JoinKernel final : public CpuKernel {
     });
   }
 
+  // A shuffle of two groups of channels, or its gradient.
+  template <typename T>
+  void copy_pairs(const KernelArguments& arguments, Range rows) const {
+    if (joins_) {
+      const T* even = input<T>(arguments, 0);
+      const T* odd = input<T>(arguments, 1);
+      T* pairs = output<T>(arguments);
+#pragma omp simd
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        pairs[2 * row] = even[row];
+        pairs[2 * row + 1] = odd[row];
+      }
+      return;
+    }
+    const T* pairs = input<T>(arguments, 0);
+    T* even = output<T>(arguments, 0);
+    T* odd = output<T>(arguments, 1);
+#pragma omp simd
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      even[row] = pairs[2 * row];
+      odd[row] = pairs[2 * row + 1];
+    }
+  }
+
   template <typename T>
   void copy_rows(const KernelArguments& arguments, Range rows) const {
+    if (widths_ == Shape{1, 1}) return copy_pairs<T>(arguments, rows);
     for (int64_t row = rows.begin, joined = row * width_; row < rows.end; ++row) {
       for (int piece = 0; piece < std::ssize(widths_); joined += widths_[piece++]) {
         const int64_t width = widths_[piece];
@@ -132,6 +161,7 @@ class CastKernel final : public CpuKernel {
     team.run_ranges(std::ssize(outputs_), 1, [&](Range tensor) {
       const Operand& result = outputs_[tensor.begin];
       const float* from = input(arguments, tensor.begin);
+      if (result.dtype == DType::f32) return copy_run(from, 1, result.size(), output(arguments, tensor.begin));
       std::transform(from, from + result.size(), output<uint16_t>(arguments, tensor.begin),
                      result.dtype == DType::bf16 ? to_bf16 : to_f16);
     });

@@ -20,9 +20,20 @@ namespace {
 template <typename Body>
 HWY_INLINE void for_each_column(const NormalizeRows& rows, Body body) {
   constexpr int64_t kRows = 8;
+  constexpr int64_t kAhead = 512;
+  const bool has_dy = rows.inputs[3] != nullptr;
+  const float* const streams[] = {rows.projected == 0 ? rows.inputs[0] : nullptr, has_dy ? rows.inputs[1] : nullptr,
+                                  rows.result};
   for (int64_t row = 0; row < rows.count; row += kRows) {
     const Range pixels{row, std::min(rows.count, row + kRows)};
-    for_each_vector(rows.channels, [&](int64_t channel, auto lanes) ORTRAIN_INLINE { body(pixels, channel, lanes); });
+    for_each_vector(rows.channels, [&](int64_t channel, auto lanes) ORTRAIN_INLINE {
+      // Columns hide the streams from the processor's own fetching. Each fetches its share of the next pixels.
+      const int64_t ahead = std::max(pixels.end * rows.channels, row * rows.channels + kAhead) + channel * kRows;
+      for (const float* stream : streams) {
+        for (int64_t i = 0; i < kRows * kLanes && stream != nullptr; i += 16) __builtin_prefetch(stream + ahead + i);
+      }
+      body(pixels, channel, lanes);
+    });
   }
 }
 

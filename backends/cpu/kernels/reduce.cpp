@@ -2,6 +2,7 @@
 #include "ops/reduce.h"
 
 #include "backends/cpu/kernel.h"
+#include "backends/cpu/kernels/opcodes.h"
 
 namespace ortrain::cpu {
 namespace {
@@ -23,6 +24,12 @@ void reduce_columns(const T* source, int64_t count, int64_t step, int64_t rows, 
   constexpr double kIdentity = kKind == Combiner::sum ? 0 : kKind == Combiner::max ? -INFINITY : INFINITY;
   std::fill_n(totals, count, kIdentity);
   for (int64_t row = 0; row < rows; ++row, source += stride) {
+    if constexpr (kKind == Combiner::sum && std::is_same_v<T, float>) {
+      if (step == 1 && count > kWidth / 4) {
+        add_to_sums(source, count, totals);
+        continue;
+      }
+    }
     if (step == 1) {  // NOLINT(bugprone-branch-clone): it does not look into OpenMP loops.
 #pragma omp simd
       for (int64_t i = 0; i < count; ++i) totals[i] = combine<kKind, double>(totals[i], source[i]);
@@ -36,7 +43,7 @@ void reduce_columns(const T* source, int64_t count, int64_t step, int64_t rows, 
 // Narrow rows are taken several at a time, as one wide row.
 template <Combiner kKind, typename T>
 void reduce_narrow_rows(const T* source, int64_t width, int64_t rows, double* totals) {
-  const int64_t fold = std::max<int64_t>(1, 16 / width);
+  const int64_t fold = std::max<int64_t>(1, (rows * width >= 8 * kWidth ? kWidth : 16) / width);
   double wide[kWidth];
   reduce_columns<kKind>(source, width * fold, 1, rows / fold, width * fold, wide);
   const T* rest = source + rows / fold * fold * width;
@@ -65,7 +72,7 @@ void run_pass(const Pass& pass, const From* source, To* target, Team& team) {
       const Range columns = block(pass.inner, kWidth, unit % slices);
       const Range rows = share(pass.reduced, pass.chunks, row % pass.chunks);
       const From* first = source + (row / pass.chunks * pass.reduced + rows.begin) * pass.inner + columns.begin;
-      if (pass.inner <= 8) {
+      if (pass.inner <= kWidth / 2) {
         reduce_narrow_rows<kKind>(first, pass.inner, rows.size(), totals);
       } else {
         reduce_columns<kKind>(first, columns.size(), 1, rows.size(), pass.inner, totals);

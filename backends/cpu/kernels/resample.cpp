@@ -1,14 +1,16 @@
 // Resampling, as weighted sums of runs: the last axes, as far as they are only shifted, are contiguous on both sides.
+// The source's rows that a row of the result draws on are first added up, so that each axis pays only for its own taps.
 #include "ops/resample.h"
 
-#include <cstring>
+#include <span>
 
 #include "backends/cpu/kernel.h"
 
+#ifndef ORTRAIN_CPU_RESAMPLED_AXIS
+#define ORTRAIN_CPU_RESAMPLED_AXIS
 namespace ortrain::cpu {
-namespace {
 
-struct Axis {
+struct ResampledAxis {
   const AxisMap* map = nullptr;
   Range positions{0, 1};
   int64_t first_source = 0;
@@ -37,29 +39,94 @@ struct Axis {
 };
 
 template <typename T>
-struct Term {
+struct WeightedRow {
   const T* source;
   T weight;
 };
 
+}  // namespace ortrain::cpu
+#endif
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/resample.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ortrain::cpu::HWY_NAMESPACE {
+namespace {
+
+// target = the sum of weight_of(i) * source_of(i) for i below `terms`, over `count` elements.
+template <typename T, typename SourceOf, typename WeightOf>
+HWY_INLINE void add_runs(int64_t terms, SourceOf source_of, WeightOf weight_of, int64_t count, T* target) {
+  const hn::ScalableTag<T> tag;
+  const auto sum = [&](auto load) ORTRAIN_INLINE {
+    auto total = hn::Mul(load(source_of(0)), hn::Set(tag, weight_of(0)));
+    for (int64_t term = 1; term < terms; ++term)
+      total = hn::MulAdd(load(source_of(term)), hn::Set(tag, weight_of(term)), total);
+    return total;
+  };
+  int64_t i = 0;
+  for (const int64_t lanes = hn::Lanes(tag); i + lanes <= count; i += lanes) {
+    hn::StoreU(sum([&](const T* run) ORTRAIN_INLINE { return hn::LoadU(tag, run + i); }), tag, target + i);
+  }
+  if (i < count)
+    hn::StoreN(sum([&](const T* run) ORTRAIN_INLINE { return hn::LoadN(tag, run + i, count - i); }), tag, target + i,
+               count - i);
+}
+
+// `axis` is the last outside the run. `joined` is as long as one of the source's rows.
 template <typename T>
-void add_run(const T* source, T weight, int64_t count, bool first, T* target) {
-  if (count == 1) {
-    *target = first ? *source * weight : *target + *source * weight;
-  } else if (first && weight == 1) {
-    std::memcpy(target, source, count * sizeof(T));
-  } else if (first) {  // NOLINT(bugprone-branch-clone): it does not look into OpenMP loops.
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) target[i] = source[i] * weight;
-  } else {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) target[i] += source[i] * weight;
+HWY_INLINE void resample_row(std::span<const WeightedRow<T>> rows, const ResampledAxis& axis, int64_t run, T fill,
+                             std::span<T> joined, T* target) {
+  WeightedRow<T> row = rows[0];
+  if (rows.size() > 1) {
+    add_runs(
+        std::ssize(rows), [&](int64_t i) { return rows[i].source; }, [&](int64_t i) { return rows[i].weight; },
+        std::ssize(joined), joined.data());
+    row = {joined.data(), 1};
+  }
+  const int64_t stride = axis.stride;
+  const T* origin = row.source - axis.first_source * stride;
+  for (int64_t position = axis.positions.begin; position < axis.positions.end; ++position, target += run) {
+    const Tap own{position, 1};
+    const Tap* taps = axis.map == nullptr ? &own : axis.map->taps.data() + axis.map->starts[position];
+    const int64_t count = axis.map == nullptr ? 1 : axis.map->starts[position + 1] - axis.map->starts[position];
+    if (count == 0) {
+      std::fill_n(target, run, fill);
+    } else {
+      add_runs(
+          count, [&](int64_t i) { return origin + taps[i].source * stride; },
+          [&](int64_t i) { return row.weight * taps[i].weight; }, run, target);
+    }
   }
 }
 
+void resample_floats(std::span<const WeightedRow<float>> rows, const ResampledAxis& axis, int64_t run, float fill,
+                     std::span<float> joined, float* target) {
+  resample_row(rows, axis, run, fill, joined, target);
+}
+
+void resample_doubles(std::span<const WeightedRow<double>> rows, const ResampledAxis& axis, int64_t run, double fill,
+                      std::span<double> joined, double* target) {
+  resample_row(rows, axis, run, fill, joined, target);
+}
+
+}  // namespace
+}  // namespace ortrain::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ortrain::cpu {
+namespace {
+
+HWY_EXPORT(resample_floats);
+HWY_EXPORT(resample_doubles);
+
 class ResampleKernel final : public CpuKernel {
  public:
-  ResampleKernel(const KernelRequest& request, const Resample& op)
+  ResampleKernel(const KernelRequest& request, const Device& device, const Resample& op)
       : owner_(request.op), dtype_(request.outputs[0].dtype), fill_(op.fill), size_(request.outputs[0].size()) {
     const Operand& source = request.inputs[0];
     if (source.size() == 0) return;
@@ -73,6 +140,17 @@ class ResampleKernel final : public CpuKernel {
       run_ *= axes_.back().positions.size();
       axes_.pop_back();
     }
+    const auto mixes = [](const ResampledAxis& axis) {
+      for (int64_t i = axis.positions.begin; axis.map != nullptr && i < axis.positions.end; ++i) {
+        if (axis.map->starts[i + 1] - axis.map->starts[i] > 1) return true;
+      }
+      return false;
+    };
+    if (std::any_of(axes_.begin(), axes_.end() - 1, mixes)) {
+      joined_size_ = (source.region[axes_.size() - 2].size() - 1) * axes_.back().stride + run_;
+    }
+    workers_ = affordable_workers(request, device, joined_size_ * size_of(dtype_));
+    joined_ = reserve<std::byte>(joined_size_ * size_of(dtype_), workers_);
   }
 
   std::string name() const override { return "resample"; }
@@ -83,12 +161,22 @@ class ResampleKernel final : public CpuKernel {
       T* result = output<T>(arguments);
       if (axes_.empty()) return std::fill(result, result + size_, fill_);
       const int64_t row_size = axes_.back().positions.size() * run_;
-      team.run_ranges(size_ / row_size, kGrain / row_size, [&](Range rows) {
-        std::vector<Term<T>> terms;
+      const int64_t grain = std::max<int64_t>(1, kGrain / row_size);
+      team.run(ceil_div(size_ / row_size, grain), workers_, [&](int64_t task, int worker) {
+        const Range rows = block(size_ / row_size, grain, task);
+        const std::span joined(reinterpret_cast<T*>(joined_.in(arguments, worker)), joined_size_);
+        std::vector<WeightedRow<T>> terms;
         for (int64_t row = rows.begin; row < rows.end; ++row) {
           terms.clear();
           collect<T>(std::ssize(axes_) - 2, row, {input<T>(arguments, 0) + run_offset_, 1}, terms);
-          compute_row(terms, result + row * row_size);
+          T* target = result + row * row_size;
+          if (terms.empty()) {
+            std::fill_n(target, row_size, fill_);
+          } else if constexpr (std::is_same_v<T, float>) {
+            HWY_DYNAMIC_DISPATCH(resample_floats)(terms, axes_.back(), run_, fill_, joined, target);
+          } else {
+            HWY_DYNAMIC_DISPATCH(resample_doubles)(terms, axes_.back(), run_, fill_, joined, target);
+          }
         }
       });
     });
@@ -96,7 +184,7 @@ class ResampleKernel final : public CpuKernel {
 
   // Every choice of one tap along the axes up to `axis`, for the row with the given number among them.
   template <typename T>
-  void collect(int64_t axis, int64_t row, Term<T> term, std::vector<Term<T>>& terms) const {
+  void collect(int64_t axis, int64_t row, WeightedRow<T> term, std::vector<WeightedRow<T>>& terms) const {
     if (axis < 0) return terms.push_back(term);
     const int64_t extent = axes_[axis].positions.size();
     axes_[axis].for_each_tap(row % extent, [&](int64_t offset, float weight) {
@@ -104,34 +192,23 @@ class ResampleKernel final : public CpuKernel {
     });
   }
 
-  template <typename T>
-  void compute_row(const std::vector<Term<T>>& terms, T* target) const {
-    const Axis axis = axes_.back();
-    for (int64_t index = 0; index < axis.positions.size(); ++index, target += run_) {
-      bool first = true;
-      axis.for_each_tap(index, [&](int64_t offset, float weight) {
-        for (const Term<T>& term : terms) {
-          add_run<T>(term.source + offset, term.weight * weight, run_, first, target);
-          first = false;
-        }
-      });
-      if (first) std::fill_n(target, run_, fill_);
-    }
-  }
-
   OpPtr owner_;  // Of the maps.
   DType dtype_;
   float fill_;
   int64_t size_;
-  std::vector<Axis> axes_;  // Those outside the run; none if the input is empty.
+  std::vector<ResampledAxis> axes_;  // Those outside the run; none if the input is empty.
   int64_t run_ = 1;
   int64_t run_offset_ = 0;
+  int64_t joined_size_ = 0;
+  int workers_ = 1;
+  Scratch<std::byte> joined_;
 };
 
 }  // namespace
 
-KernelPtr make_resample(const KernelRequest& request, const Device& /*device*/) {
-  return std::make_shared<ResampleKernel>(request, op_of<Resample>(request));
+KernelPtr make_resample(const KernelRequest& request, const Device& device) {
+  return std::make_shared<ResampleKernel>(request, device, op_of<Resample>(request));
 }
 
 }  // namespace ortrain::cpu
+#endif

@@ -17,7 +17,8 @@ struct Columns {
   };
   static constexpr int64_t kBlocksToFill = 792;  // Whole waves on an H100, at two or three blocks a multiprocessor.
   static constexpr Runs kMapping{4, 8, kBlocksToFill};
-  static constexpr Runs kSumming{8, 256, kBlocksToFill};  // A thread adds in float, which stays exact enough only over a short run.
+  static constexpr Runs kSumming{
+      8, 256, kBlocksToFill};  // A thread adds in float, which stays exact enough only over a short run.
 
   Columns() = default;
   // Describe samples that share their parameters and sums as one.

@@ -24,7 +24,8 @@ struct Patches {
 
 // result = epilogue(patches times weight), with its moments if the sums have a workspace.
 struct Widening {
-  static constexpr Columns::Runs kRuns{32, 256, Columns::kBlocksToFill};  // Long enough to be worth loading the weights.
+  static constexpr Columns::Runs kRuns{32, 256,
+                                       Columns::kBlocksToFill};  // Long enough to be worth loading the weights.
 
   Patches patches;
   Array weight;

@@ -1,11 +1,10 @@
 #include <algorithm>
 
-#include "backends/cuda/cublas.h"
 #include "backends/cuda/device/channels.h"
 #include "backends/cuda/device/formula.h"
+#include "backends/cuda/device/rows.h"
 #include "backends/cuda/kernels/axes.h"
 #include "backends/cuda/kernels/recipes.h"
-#include "runtime/units.h"
 
 namespace ortrain::cuda {
 namespace {
@@ -51,9 +50,11 @@ std::optional<Columns> as_channel_sums(const Reduction& reduction, DType dtype) 
   return Columns(kept.count() / channels, reduction.reduced.count(), channels, Columns::kSumming);
 }
 
-// Converts `count` elements.
-void enqueue_cast(Array source, Array target, int64_t count, CudaStream& stream) {
-  enqueue(packed_map(source, target, {}, count), stream.handle());
+LayerNormalization normalization_of(const LayerNormalize& op, const KernelRequest& request) {
+  require_fits_float(request, request.inputs[0]);
+  require_f32(request, request.inputs[1]);
+  const int64_t length = request.inputs[1].size();
+  return {.rows = request.inputs[0].size() / length, .length = length, .epsilon = op.epsilon, .centred = op.centred};
 }
 
 }  // namespace
@@ -154,6 +155,43 @@ Recipe recipe_for(const Reduce& op, const KernelRequest& request) {
   return {.method = "reduction", .enqueue = launch, .workspace_bytes = workspace, .launches = workspace > 0 ? 2 : 1};
 }
 
+Recipe recipe_for(const LayerNormalize& op, const KernelRequest& request) {
+  const LayerNormalization plan = normalization_of(op, request);
+  require_f32(request, request.inputs[2]);
+  return {"rows", [=](CudaStream& stream, const KernelArguments& arguments) {
+            LayerNormalization job = plan;
+            job.x = input_array(request, arguments, 0);
+            job.gamma = static_cast<const float*>(arguments.inputs[1]);
+            job.beta = static_cast<const float*>(arguments.inputs[2]);
+            job.result = output_array(request, arguments, 0);
+            enqueue(job, stream.handle());
+          }};
+}
+
+Recipe recipe_for(const LayerNormalizeGradient& op, const KernelRequest& request) {
+  LayerNormalization plan = normalization_of(op.forward, request);
+  require_fits_float(request, request.inputs[2]);
+  plan.shape = {1, plan.rows, plan.length, Columns::kSumming};
+  WorkspaceLayout layout;
+  layout.add(plan.rows * size_of(DType::f64));
+  const int64_t sums_area = layout.add(sums_workspace_bytes(plan.shape));
+  const auto launch = [=](CudaStream& stream, const KernelArguments& arguments) {
+    LayerNormalization job = plan;
+    job.x = input_array(request, arguments, 0);
+    job.gamma = static_cast<const float*>(arguments.inputs[1]);
+    job.dy = input_array(request, arguments, 2);
+    job.result = output_array(request, arguments, 0);
+    job.statistics = static_cast<double*>(arguments.workspace);
+    job.sums = sums_into(request, arguments, sums_area);
+    enqueue(job, stream.handle());
+  };
+  return {.method = "rows and channel sums",
+          .enqueue = launch,
+          .workspace_bytes = layout.bytes(),
+          .launches = 3,
+          .extra_bytes = request.inputs[0].bytes() + request.inputs[2].bytes() + 2 * layout.bytes()};
+}
+
 Recipe recipe_for(const Dropout& op, const KernelRequest& request) {
   const Operand& x = request.inputs[0];
   require_fits_float(request, x);
@@ -192,69 +230,6 @@ Recipe recipe_for(const Update& op, const KernelRequest& request) {
     enqueue({op.rule, floats(0), floats(1), static_cast<const double*>(arguments.inputs[2])}, weights, stream.handle());
   };
   return {.method = "update", .enqueue = launch, .launches = ceil_div(std::ssize(counts), kWeightsPerLaunch)};
-}
-
-Recipe recipe_for(const MatMul& op, const KernelRequest& request, const Libraries& libraries) {
-  constexpr int64_t kLibraryWorkspace = 32 * kMiB;  // What cuBLAS asks for on Hopper.
-  constexpr int64_t kLeastLibraryWorkspace = 16 * kKiB;
-  const DType type = arithmetic_type(request);
-  const Shape result = request.outputs[0].shape();
-  const Shape a = request.inputs[0].shape();
-  Walk batches{{result.begin(), result.end() - 2}, {}};
-  Recipe recipe{.method = "cublas", .launches = 0};
-
-  // Operands of another type than cuBLAS takes go through the workspace.
-  WorkspaceLayout layout;
-  std::vector<std::optional<int64_t>> staged;
-  const auto stage_if = [&](bool needed, const Operand& operand) {
-    require_fits_float(request, operand);
-    staged.push_back(needed ? std::optional(layout.add(operand.size() * size_of(type))) : std::nullopt);
-    recipe.launches += needed ? 1 : 0;
-  };
-  for (const Operand& input : request.inputs) {
-    stage_if(input.dtype != type, input);
-    batches.strides.push_back(broadcast_strides(input.shape()));
-  }
-  stage_if(request.outputs[0].dtype != type && request.outputs[0].dtype != DType::f32, request.outputs[0]);
-  recipe.extra_bytes = 2 * layout.bytes();
-  batches = batches.merged();
-
-  // A workspace helps only to split a long sum, which takes a few copies of the result.
-  const int64_t useful = std::min(kLibraryWorkspace, 32 * request.outputs[0].bytes());
-  const MatrixProduct plan{
-      .m = result[result.size() - 2],
-      .n = result.back(),
-      .k = a[a.size() - (op.transpose_a ? 2 : 1)],
-      .transpose_a = op.transpose_a,
-      .transpose_b = op.transpose_b,
-      .batch = batches.extents.back(),
-      .a_stride = batches.strides[0].back(),
-      .b_stride = batches.strides[1].back(),
-      .allow_tf32 = libraries.precision != Precision::fp32,
-      .workspace_bytes = std::max(kLeastLibraryWorkspace, std::min(useful, request.workspace_limit - layout.bytes()))};
-  const int64_t library_area = layout.add(plan.workspace_bytes);
-  const int64_t calls = element_count(batches.extents) / plan.batch;
-  recipe.workspace_bytes = layout.bytes();
-  recipe.launches += calls;
-  recipe.enqueue = [=](CudaStream& stream, const KernelArguments& arguments) {
-    const std::array given{input_array(request, arguments, 0), input_array(request, arguments, 1),
-                           output_array(request, arguments, 0)};
-    std::array used = given;
-    for (int i = 0; i < 3; ++i) {
-      if (staged[i]) used[i] = {in_workspace(arguments, *staged[i]), type};
-      if (staged[i] && i < 2) enqueue_cast(given[i], used[i], request.inputs[i].size(), stream);
-    }
-    MatrixProduct product = plan;
-    product.workspace = in_workspace(arguments, library_area);
-    for (int64_t call = 0; call < calls; ++call) {
-      product.a = used[0].from(batches.offset(0, call * plan.batch));
-      product.b = used[1].from(batches.offset(1, call * plan.batch));
-      product.result = used[2].from(call * plan.batch * plan.m * plan.n);
-      enqueue(product, stream);
-    }
-    if (staged[2]) enqueue_cast(used[2], given[2], request.outputs[0].size(), stream);
-  };
-  return recipe;
 }
 
 }  // namespace ortrain::cuda

@@ -3,11 +3,13 @@
 
 #include "backends/cuda/engine_choice.h"
 #include "backends/cuda/kernel.h"
+#include "ops/attention.h"
 #include "ops/cast.h"
 #include "ops/convolution.h"
 #include "ops/dropout.h"
 #include "ops/elementwise.h"
 #include "ops/formula_sums.h"
+#include "ops/layer_normalize.h"
 #include "ops/matmul.h"
 #include "ops/max_pool.h"
 #include "ops/movement.h"
@@ -28,9 +30,10 @@ struct Libraries {
 Recipe make_recipe(const KernelRequest& request, const Libraries& libraries);
 std::optional<int64_t> overhead_of(const Op& op, const Signature& signature);
 
-using Primitives = std::tuple<Convolution, ConvolutionWeightGradient, Moments, Normalize, NormalizeSums,
-                              NormalizeGradient, MaxPool, MaxPoolGradient, Elementwise, FormulaSums, Reduce, Dropout,
-                              Cast, Update, MatMul, Transpose, Concat, Split, CopyBox, Resample>;
+using Primitives =
+    std::tuple<Convolution, ConvolutionWeightGradient, Moments, Normalize, NormalizeSums, NormalizeGradient, MaxPool,
+               MaxPoolGradient, Elementwise, FormulaSums, Reduce, Dropout, Cast, Update, MatMul, Transpose, Concat,
+               Split, CopyBox, Resample, LayerNormalize, LayerNormalizeGradient, Attention, AttentionGradient>;
 
 // convolution.cpp
 Recipe recipe_for(const Convolution& op, const KernelRequest& request, const Libraries& libraries);
@@ -54,8 +57,14 @@ Recipe recipe_for(const Reduce& op, const KernelRequest& request);
 Recipe recipe_for(const Dropout& op, const KernelRequest& request);
 Recipe recipe_for(const Cast& op, const KernelRequest& request);
 Recipe recipe_for(const Update& op, const KernelRequest& request);
-Recipe recipe_for(const MatMul& op, const KernelRequest& request, const Libraries& libraries);
+Recipe recipe_for(const LayerNormalize& op, const KernelRequest& request);
+Recipe recipe_for(const LayerNormalizeGradient& op, const KernelRequest& request);
 std::optional<int64_t> overhead_bytes(const FormulaSums& op, const Signature& signature);
+
+// products.cpp
+Recipe recipe_for(const MatMul& op, const KernelRequest& request, const Libraries& libraries);
+Recipe recipe_for(const Attention& op, const KernelRequest& request, const Libraries& libraries);
+Recipe recipe_for(const AttentionGradient& op, const KernelRequest& request, const Libraries& libraries);
 
 // movement.cpp
 Recipe recipe_for(const Transpose& op, const KernelRequest& request);

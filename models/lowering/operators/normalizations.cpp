@@ -1,4 +1,9 @@
+#include <algorithm>
+#include <optional>
+
 #include "models/lowering/operators/operators.h"
+#include "ops/layer_normalize.h"
+#include "ops/movement.h"
 #include "ops/normalize.h"
 #include "runtime/error.h"
 
@@ -92,14 +97,48 @@ Array scaled_by(Call& call, const Array& x, const Array& factor) {
   });
 }
 
+// By the primitive, which keeps its axes whole. Statistics of more elements than this are of an image and not of a
+// position, and are left to reductions, which split.
+std::optional<Array> normalized_by_position(Call& call, bool centred) {
+  constexpr int64_t kMostElements = 16384;
+  const Array& x = call.input(0);
+  const std::vector<int> axes = trailing_axes(call);
+  const Shape inner = permuted(x.shape, axes);
+  const int64_t length = element_count(inner);
+  const auto suits = [&](size_t slot) {
+    return !call.has(slot) || broadcast_shape(call.input(slot).shape, inner) == inner;
+  };
+  if (x.known || axes.front() == 0 || length > kMostElements || !call.has(1) || !suits(1) || !suits(2))
+    return std::nullopt;
+
+  Graph& graph = call.graph;
+  AxisOrder order = x.order;
+  std::erase_if(order, [&](int axis) { return axis >= axes.front(); });
+  Shape rows = permuted(x.shape, order);
+  rows.push_back(length);
+  order.insert(order.end(), axes.begin(), axes.end());
+  const auto parameter = [&](const Array& given) {
+    return reshape(graph, stored(graph, expanded(graph, given, inner), plain_order(inner.size())), {length});
+  };
+  const ValueId y = graph.add(LayerNormalize(epsilon_of(call), centred),
+                              {reshape(graph, stored(graph, x, order), rows), parameter(call.input(1)),
+                               parameter(call.has(2) ? call.input(2) : scalar_array(0))});
+  return graph_array(graph, reshape(graph, y, permuted(x.shape, order)), order, x.type);
+}
+
 Arrays layer_norm(Call& call) {
+  const std::optional<Array> y = normalized_by_position(call, true);
+  if (y && call.node.outputs.size() == 1) return {*y};
   const Array mean = averaged(call.graph, call.input(0), trailing_axes(call));
   const Array centred = mapped(call.graph, {call.input(0), mean}, [](Scalars v) { return v[0] - v[1]; });
   const Array factor = inverse_magnitude(call, centred);
-  return {scaled_by(call, centred, factor), mean, factor};
+  return {y ? *y : scaled_by(call, centred, factor), mean, factor};
 }
 
-Arrays rms_norm(Call& call) { return {scaled_by(call, call.input(0), inverse_magnitude(call, call.input(0)))}; }
+Arrays rms_norm(Call& call) {
+  const std::optional<Array> y = normalized_by_position(call, false);
+  return {y ? *y : scaled_by(call, call.input(0), inverse_magnitude(call, call.input(0)))};
+}
 
 Arrays lp_norm(Call& call) {
   const Array& x = call.input(0);
@@ -138,7 +177,7 @@ Arrays local_response_norm(Call& call) {
 
 OperatorFamily normalization_operators() {
   return {"Normalisation",
-          "Moments, Normalize, Reduce and Elementwise",
+          "Moments, Normalize, LayerNormalize, Reduce and Elementwise",
           {{"BatchNormalization", batch_norm,
             "Trains on the batch's statistics whatever its `training_mode` says, unless they are frozen."},
            {"GroupNormalization", group_norm},

@@ -21,17 +21,21 @@ AxisOrder last_two_swapped(int rank) {
 // A linear layer on pixels or tokens. As a convolution it splits along every axis, and its weight's gradient needs no
 // copy for each row.
 Array pointwise_convolution(Graph& graph, const Array& x, const Array& matrix) {
+  // The two directions take their weights in opposite orders, so one of them needs no transpose.
+  const bool forward = matrix.known || is_stored_as(matrix, {1, 0});
   Shape weight(x.rank(), 1);
-  weight.front() = matrix.shape[1];
-  weight.back() = matrix.shape[0];
+  weight.front() = matrix.shape[forward ? 1 : 0];
+  weight.back() = matrix.shape[forward ? 0 : 1];
   // The other axes keep their order in memory, since the layer treats them all alike.
   AxisOrder order = x.order;
   std::erase(order, x.rank() - 1);
   order.push_back(x.rank() - 1);
   const Shape shape = permuted(x.shape, order);
-  const ValueId y = graph.add(
-      Convolution(Convolution::Direction::forward, Window(x.rank() - 2), {shape.begin() + 1, shape.end() - 1}),
-      {stored(graph, x, order), reshape(graph, stored(graph, matrix, {1, 0}), weight)});
+  const ValueId y =
+      graph.add(Convolution(forward ? Convolution::Direction::forward : Convolution::Direction::input_gradient,
+                            Window(x.rank() - 2), {shape.begin() + 1, shape.end() - 1}),
+                {stored(graph, x, order),
+                 reshape(graph, stored(graph, matrix, forward ? AxisOrder{1, 0} : AxisOrder{0, 1}), weight)});
   return graph_array(graph, y, order, x.type);
 }
 
@@ -218,7 +222,7 @@ Array matrix_product(Graph& graph, const Array& a, const Array& b) {
 OperatorFamily product_operators() {
   return {
       "Matrix products",
-      "MatMul, or Convolution for a linear layer on pixels or tokens",
+      "MatMul; Convolution for a linear layer on pixels or tokens; Attention for two products around a softmax",
       {{"Attention", attention, "With a mask; not causal, and with no cache or soft cap."},
        {"Einsum", einsum, "No diagonals."},
        {"Gemm", gemm},

@@ -1,0 +1,45 @@
+// Attention whose scores exist only for a few queries at a time, so that its memory grows with the tokens and not with
+// their square. Its domain is [samples, queries, heads]: every part reads all the keys of its samples and heads.
+#pragma once
+
+#include "runtime/graph.h"
+
+namespace ortrain {
+
+// Inputs: queries [B, M, H, D], keys [B, N, H, D] and values [B, N, H, E].
+// Output: softmax(scale * queries * keys') * values for each sample and head, [B, M, H, E].
+class Attention final : public Op {
+ public:
+  explicit Attention(float scale) : scale(scale) {}
+
+  float scale;
+
+  std::string name() const override { return "Attention"; }
+  std::string describe() const override;
+  std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override;
+  void differentiate(GradientBuilder& builder) const override;
+  Domain domain(const Signature& signature) const override;
+  double flops(const Signature& signature) const override;
+  bool is_cheap() const override { return false; }
+  Narrowing narrowing() const override { return Narrowing::multiplies; }
+};
+
+// Inputs: those of Attention, then dy. Outputs: the gradients of the three. It computes the scores again.
+class AttentionGradient final : public Op {
+ public:
+  explicit AttentionGradient(float scale) : scale(scale) {}
+
+  float scale;
+
+  std::string name() const override { return "AttentionGradient"; }
+  std::string describe() const override;
+  std::vector<TensorType> infer(const std::vector<TensorType>& inputs) const override {
+    return {inputs.begin(), inputs.begin() + 3};
+  }
+  Domain domain(const Signature& signature) const override;
+  double flops(const Signature& signature) const override;
+  bool is_cheap() const override { return false; }
+  Narrowing narrowing() const override { return Narrowing::multiplies; }
+};
+
+}  // namespace ortrain
