@@ -4,6 +4,9 @@ include(CMakePackageConfigHelpers)
 
 get_target_property(products product MANUALLY_ADDED_DEPENDENCIES)
 add_dependencies(product ortrain_library)
+if(TARGET ortrain_python)
+  add_dependencies(product ortrain_python)
+endif()
 # In a wheel, NVIDIA's wheels lie beside the package.
 set(nvidia $ORIGIN/../../nvidia)
 set_target_properties(ortrain_library ${products} PROPERTIES INSTALL_RPATH
@@ -11,17 +14,19 @@ set_target_properties(ortrain_library ${products} PROPERTIES INSTALL_RPATH
 install(TARGETS ${products} RUNTIME DESTINATION bin COMPONENT runtime LIBRARY DESTINATION lib COMPONENT runtime)
 install(TARGETS ortrain_library EXPORT ortrain LIBRARY DESTINATION lib COMPONENT runtime)
 
+set(python_is_optional EXCLUDE_FROM_ALL)
 function(ortrain_bundle component job)
   if(EXISTS ${ORTRAIN_DEPENDENCY_PREFIX}/conda-meta)
     list(JOIN ARGN " " arguments)
     install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
                     [[${ORTRAIN_DEPENDENCY_PREFIX}bin/python]] -I [[${PROJECT_SOURCE_DIR}/scripts/bundle.py]] ${job}
-                    \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}\" ${arguments})" COMPONENT ${component})
+                    \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}\" ${arguments})" COMPONENT ${component}
+            ${${component}_is_optional})
   endif()
 endfunction()
 ortrain_bundle(runtime copy "[[$<TARGET_FILE:ortrain_library>]]" "[[$<TARGET_FILE:ortrain_command>]]")
 
-if(SKBUILD)
+if(ORTRAIN_PYTHON AND EXISTS ${ORTRAIN_DEPENDENCY_PREFIX}/conda-meta)
   find_program(PATCHELF patchelf REQUIRED NO_CACHE)
   ortrain_bundle(python rename "[[${PATCHELF}]]")
 endif()

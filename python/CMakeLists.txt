@@ -4,20 +4,27 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(ortrain_python STABLE_ABI NB_SUPPRESS_WARNINGS core.cpp)
-target_link_libraries(ortrain_python PRIVATE ortrain::ortrain)
-set(package ${PROJECT_BINARY_DIR}/python/ortrain)
-set_target_properties(ortrain_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
-                                                INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/lib/ortrain")
+nanobind_add_module(ortrain_core STABLE_ABI NB_SUPPRESS_WARNINGS core.cpp)
+target_link_libraries(ortrain_core PRIVATE ortrain::ortrain)
+set_target_properties(ortrain_core PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/lib/ortrain")
 
 file(GLOB files CONFIGURE_DEPENDS ortrain/*.py ortrain/*.pyi ortrain/py.typed)
 list(APPEND files ${PROJECT_SOURCE_DIR}/models/export/from_pytorch.py)
-file(MAKE_DIRECTORY ${package})
-foreach(file ${files})
-  cmake_path(GET file FILENAME name)
-  file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
-endforeach()
+install(FILES ${files} DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS ortrain_core LIBRARY DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
 if(SKBUILD)
-  install(FILES ${files} DESTINATION . COMPONENT python)
-  install(TARGETS ortrain_python LIBRARY DESTINATION . COMPONENT python)
+  return()
 endif()
+
+# Installed just as in the wheel, whose libraries have names of their own and so live beside PyTorch's and ONNX's.
+set(package ${PROJECT_BINARY_DIR}/python/ortrain)
+set(install ${CMAKE_COMMAND} -E env --unset=DESTDIR ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${package})
+get_target_property(products product MANUALLY_ADDED_DEPENDENCIES)
+add_custom_command(OUTPUT installed.stamp
+                   COMMAND ${CMAKE_COMMAND} -E rm -rf ${package}
+                   COMMAND ${install} --component runtime
+                   COMMAND ${install} --component python
+                   COMMAND ${CMAKE_COMMAND} -E touch installed.stamp
+                   DEPENDS ortrain_core ortrain_library ${products} ${files} ${PROJECT_SOURCE_DIR}/scripts/bundle.py
+                   COMMENT "Installing the Python package into the build tree")
+add_custom_target(ortrain_python ALL DEPENDS installed.stamp)
