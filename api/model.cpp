@@ -58,13 +58,17 @@ data::Layout image_layout(const Recipe& recipe, const Engine& engine) {
 std::optional<HandedData> handed(const api::Source& source, const Recipe& recipe, const Engine& engine) {
   const auto* whole = std::get_if<api::Pairs>(&source);
   const auto is_path = [](const api::Data& data) { return std::holds_alternative<fs::path>(data); };
-  if (whole != nullptr && is_path(whole->images) && is_path(whole->targets)) return std::nullopt;
+  if (whole != nullptr && is_path(whole->images) && is_path(whole->targets) && !whole->weights) return std::nullopt;
   const data::Layout images = image_layout(recipe, engine);
   data::Layout targets = layout_of(engine.model().outputs().front());
   targets.axes = images.axes;
   const auto open = [images, targets](const api::Pairs& pairs) {
     data::ImageSet inputs = open_data(pairs.images, images, "images");
-    return ItemPairs{std::move(inputs), open_data(pairs.targets, targets, "targets")};
+    ItemPairs items{std::move(inputs), open_data(pairs.targets, targets, "targets")};
+    data::Layout one_channel = targets;
+    one_channel.channels = 1;
+    if (pairs.weights) items.weights = open_data(*pairs.weights, one_channel, "weights");
+    return items;
   };
   if (whole != nullptr) return open(*whole);
   const auto* counted = std::get_if<api::CountedBatches>(&source);

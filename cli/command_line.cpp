@@ -14,7 +14,7 @@ namespace {
 std::string overview() {
   std::string page =
       "ortrain trains and runs ONNX models on images of any size, over any number of devices.\n\nCommands:\n";
-  for (const CommandHelp& command : all_commands()) page += text("  {:<11}{}\n", command.name, command.summary);
+  for (const CommandHelp& command : all_commands()) page += text("  {:<12}{}\n", command.name, command.summary);
   return page + R"(
 Examples:
   ortrain new unet --out unet.onnx
@@ -35,7 +35,8 @@ const CommandHelp& choose(Words& words) {
     words.erase(words.begin(), words.begin() + std::ssize(name));
     return command;
   }
-  if (words.front() == "new") throw UsageError("say what to make: `ortrain new unet` or `ortrain new cells`.");
+  if (words.front() == "new")
+    throw UsageError("say what to make: `ortrain new recipe`, `ortrain new unet` or `ortrain new cells`.");
   const std::string guess = words.front() == "predict" ? "infer" : closest(words.front(), names);
   throw UsageError(
       text("there is no command '{}'.{}", words.front(), guess.empty() ? "" : text(" Did you mean {}?", guess)));

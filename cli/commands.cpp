@@ -40,6 +40,11 @@ constexpr CommandHelp kCommands[] = {
   ortrain new unet --out unet.onnx --channels 3 --classes 5 --filters 64 --attention
   ortrain new unet --out unet3d.onnx --dimensions 3 --depth 3 --normalization instance
 )"},
+    {kNewRecipe, "new recipe", "A network and the options to train it with, chosen for a data set",
+     R"(  ortrain new recipe --dataset Dataset004_Hippocampus --minutes 10 --out recipe
+  ortrain new recipe --images data/images --masks data/masks --minutes 60 --out recipe
+  ortrain train --config recipe/options.toml --out run
+)"},
     {kNewCells, "new cells", "A made-up data set of cells under a microscope, to try things on",
      "  ortrain new cells --out cells --count 64\n"},
 };

@@ -42,7 +42,8 @@ int64_t Demands::peak_bytes(Engine& engine, int64_t still_to_come) const {
   for (const VariableSlot& slot : most_.program->variables) {
     if (std::ranges::count(weights, slot.name) > 0) fullest -= slot.type.bytes();
   }
-  return std::max(resident_bytes() + kCodeAndStacks + fullest + still_to_come, peak_resident_bytes());
+  return std::max(resident_bytes() + kCodeAndStacks + fullest + most_host_bytes_ + still_to_come,
+                  peak_resident_bytes());
 }
 
 std::vector<size_t> worth_planning(const std::vector<Shape>& shapes, bool all) {

@@ -8,6 +8,8 @@ namespace ortrain {
 class Demands {
  public:
   void add(const Plan& plan);
+  // What a part of the work holds on the host beside its program, such as open images. The largest counts.
+  void add_host_bytes(int64_t bytes) { most_host_bytes_ = std::max(most_host_bytes_, bytes); }
   // Throws an Error that names a budget which does for all of them.
   void require_fit() const;
   // The peak resident memory of this process, from what it holds now. `still_to_come` is what else the work will take.
@@ -17,6 +19,7 @@ class Demands {
 
  private:
   Plan most_;
+  int64_t most_host_bytes_ = 0;
   // Of each program, each device's arena and the bytes of all variables.
   std::vector<std::pair<std::vector<DevicePlan>, int64_t>> programs_;
 };

@@ -104,7 +104,8 @@ void Engine::set_weights(NamedTensors weights) {
 }
 
 void Engine::with_weights(NamedTensors weights, const std::function<void()>& work) {
-  NamedTensors own = this->weights();
+  NamedTensors own;
+  for (const auto& [name, value] : weights) own[name] = session().variable(name);
   set_weights(std::move(weights));
   try {
     work();
@@ -113,6 +114,28 @@ void Engine::with_weights(NamedTensors weights, const std::function<void()>& wor
     throw;
   }
   set_weights(std::move(own));
+}
+
+// Of the weights that have one.
+NamedTensors Engine::averages() {
+  NamedTensors all;
+  for (const std::string& name : session().variable_names()) {
+    if (!name.ends_with(kAverageSlot)) continue;
+    const std::string weight = name.substr(0, name.rfind('/'));
+    const Tensor offset = session().variable(name);
+    Tensor& average = all[weight] = session().variable(weight);
+    std::ranges::transform(average.floats(), offset.floats(), average.floats().begin(), std::plus());
+  }
+  return all;
+}
+
+void Engine::with_averages(const std::function<void()>& work) { with_weights(averages(), work); }
+
+void Engine::adopt_averages() {
+  for (auto& [name, average] : averages()) {
+    session().set_variable(text("{}/{}", name, kAverageSlot), Tensor(average.shape()));
+    session().set_variable(name, std::move(average));
+  }
 }
 
 void Engine::reset_optimizer() {

@@ -64,12 +64,18 @@ class Engine {
   void set_weights(NamedTensors weights);
   // Does the work with other weights, and puts the present ones back however it ends.
   void with_weights(NamedTensors weights, const std::function<void()>& work);
+  // The same with the weights' moving averages, if training keeps any.
+  void with_averages(const std::function<void()>& work);
+  // Makes them the weights for good.
+  void adopt_averages();
   // Takes all other variables back to how they began.
   void reset_optimizer();
   // Writes the user's graph with the present weights and the card. Throws an Error if they are not finite.
   void save(const std::filesystem::path& file);
 
  private:
+  NamedTensors averages();
+
   Model model_;
   SizeRules geometry_;
   ExecutionOptions execution_;

@@ -39,11 +39,11 @@ Recipe resolve(Command command, Settings typed) {
 
 std::unique_ptr<Job> prepare(const Recipe& recipe, Engine& engine, Handover handover) {
   // A stored recipe has taken from the card all that it will.
-  Recipe whole = resumes(recipe) ? recipe : with_card(recipe, engine.card);
+  Recipe whole = resumes(recipe) ? with_own_loss(recipe, engine.card) : with_card(recipe, engine.card);
   require_effect(whole);
   require_agreement(engine.backend(), "the options", account_of(whole));
   if (recipe.command == kTrain) return prepare_training(std::move(whole), engine, handover);
-  if (recipe.command == kEval) return prepare_evaluation(whole, engine, handover);
+  if (recipe.command == kEval) return prepare_evaluation(std::move(whole), engine, handover);
   if (recipe.command == kInfer) return prepare_prediction(std::move(whole), engine, std::move(handover));
   return prepare_descent(std::move(whole), engine);
 }
@@ -72,6 +72,8 @@ Answer perform(const Recipe& recipe, Observer& observer) {
       return make_unet(recipe);
     case kNewCells:
       return make_cells(recipe);
+    case kNewRecipe:
+      return make_recipe(recipe, observer);
     default:
       Engine engine(recipe, observer);
       const std::unique_ptr<Job> job = prepare(recipe, engine);

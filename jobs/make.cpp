@@ -6,14 +6,10 @@
 #include "training/run/output_guard.h"
 
 namespace ortrain {
-namespace {
-
 void require_free(const std::filesystem::path& path, const Recipe& recipe) {
   if (!recipe.overwrite && exists(path))
     fail("'{}' exists. Replace it by --overwrite, or choose another --out.", path.string());
 }
-
-}  // namespace
 
 Answer make_unet(const Recipe& recipe) {
   OutputGuard(files_read(recipe)).require_file_writable(recipe.out);
@@ -26,7 +22,7 @@ Answer make_unet(const Recipe& recipe) {
 
 Answer make_cells(const Recipe& recipe) {
   const auto [count, side] = recipe.cells;
-  if (count < 1 || side < 16 || side > 16384) fail("--count must be at least 1, and --side from 16 to 16384.");
+  if (count < 1 || side < 32 || side > 16384) fail("--count must be at least 1, and --side from 32 to 16384.");
   for (const char* name : {"images", "masks"}) {
     require_folder_writable(recipe.out / name);
     require_free(recipe.out / name, recipe);

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "jobs/usage.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -34,9 +35,11 @@ data::DatasetOptions dataset_options(Engine& engine, const Recipe& recipe) {
   const DataOptions& options = recipe.data;
   const Loss& loss = recipe.objective.loss;
   // With --classes even mse and l1 learn from masks, and the model remembers that.
-  const bool has_learnt_masks_so =
-      engine.card.classes && !recipe_of(kTrain, engine.card.settings).objective.loss.wants_classes();
-  const bool masks = loss.wants_classes() || !options.classes.empty() || has_learnt_masks_so;
+  const bool has_learnt_masks_so = engine.card.classes && !learnt_loss(engine.card).wants_classes();
+  const bool masks = options.task ? options.task != data::Task::values
+                                  : loss.wants_classes() || !options.classes.empty() || has_learnt_masks_so;
+  if (!masks && loss.wants_classes())
+    fail("the loss {} is for classes, and --task is values. Use mse or l1.", to_string(loss.terms));
   if (!masks && !options.ignore_label.empty()) {
     fail("--ignore-label is for masks, and the loss {} takes its targets as numbers. Leave it out, or give --classes.",
          to_string(loss.terms));
@@ -52,10 +55,19 @@ data::DatasetOptions dataset_options(Engine& engine, const Recipe& recipe) {
   settings.skip_unpaired = options.skip_unpaired;
   settings.cache_bytes = options.cache_bytes ? *options.cache_bytes : usual_cache_bytes(engine);
   settings.head = activation_of(engine.model());
-  settings.task = engine.card.task;
+  settings.task = loss.task;
+  settings.weight_maps = options.weight_maps;
   settings.accept_guessed_pairs = options.guess_pairs;
   settings.ignore_geometry = options.ignore_geometry;
   return settings;
+}
+
+data::Dataset dataset_of(ItemPairs items, const data::DatasetOptions& options) {
+  std::vector<data::Case> cases = data::cases_of(std::move(items.images), std::move(items.targets));
+  if (!items.weights.empty() && items.weights.size() != cases.size())
+    fail("there are {} images but {} maps of weights. Give one for each.", cases.size(), items.weights.size());
+  for (size_t i = 0; i < items.weights.size(); ++i) cases[i].weight_map = std::move(items.weights[i]);
+  return {std::move(cases), options};
 }
 
 bool counts_anywhere(const data::Raster& counted) {
@@ -79,6 +91,7 @@ void DataOpener::follow(const data::Dataset& first) {
   options_.class_map = first.class_map();
   options_.task = first.task();
   options_.cache = first.options().cache;
+  options_.weight_maps.clear();  // They are the first set's.
 }
 
 OpenData DataOpener::open(const std::optional<HandedData>& handed, const std::filesystem::path& images,
@@ -88,8 +101,7 @@ OpenData DataOpener::open(const std::optional<HandedData>& handed, const std::fi
   if (handed && std::holds_alternative<Iterable>(*handed))
     return open_iterable(std::get<Iterable>(*handed), inputs.shared);
   const ItemPairs* items = handed ? &std::get<ItemPairs>(*handed) : nullptr;
-  data::Dataset pairs =
-      handed ? data::Dataset(items->images, items->targets, options_) : data::Dataset(images, targets, options_);
+  data::Dataset pairs = handed ? dataset_of(*items, options_) : data::Dataset(images, targets, options_);
   for (const std::string& warning : pairs.warnings()) engine_.observer().warn(warning);
   follow(pairs);
   return {Examples{std::move(pairs), inputs.shared}};
@@ -105,7 +117,7 @@ OpenData DataOpener::open_iterable(const Iterable& iterable, const SharedInputs&
           "a pass over the batches gave none. A generator lasts for one pass: for more, give something that can be "
           "iterated again.");
     }
-    return Examples{data::Dataset(std::move(items->images), std::move(items->targets), opener.options_), shared};
+    return Examples{dataset_of(std::move(*items), opener.options_), shared};
   };
   const Examples first = *next_of(*this, true);
   follow(first.pairs);
@@ -129,8 +141,20 @@ std::pair<Examples, Examples> held_out_of(const Examples& all, const Recipe& rec
   return {{training, all.shared}, {held_out, all.shared}};
 }
 
-void tell_classes(Engine& engine, const data::Dataset& data) {
-  if (data.class_map()) engine.observer().note(text("masks: {}", data.class_map()->describe()));
+void settle_task(Loss& loss, const data::Dataset& data, Observer& observer) {
+  constexpr const char* kTasks[] = {"classes that exclude each other", "independent labels", "values"};
+  loss.task = data.task();
+  loss.terms = loss.terms_for(data.options().target.channels);
+  if (data.class_map()) observer.note(text("masks: {}", data.class_map()->describe()));
+  std::vector<std::string> names = channel_names(data);
+  const std::vector<double>& shares = data.survey().class_shares;
+  if (names.size() + 1 == shares.size())
+    names.insert(names.begin(), data.class_map() ? data.class_map()->name_of(0) : "background");
+  Words parts;
+  for (size_t i = 0; i < shares.size() && i < names.size(); ++i)
+    parts.push_back(text("{} {:.3g}%", names[i], 100 * shares[i]));
+  observer.note(text("task: {}{}; loss {}", kTasks[static_cast<size_t>(data.task())],
+                     parts.empty() ? "" : text(" ({})", listing(parts, 32)), to_string(loss.terms)));
 }
 
 void require_something_counted(const OpenData& data, const std::string& what) {

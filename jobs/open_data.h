@@ -11,6 +11,7 @@ namespace ortrain {
 struct ItemPairs {
   data::ImageSet images;
   data::ImageSet targets;
+  data::ImageSet weights;  // May be empty.
 };
 
 struct Iterable {
@@ -42,8 +43,8 @@ class DataOpener {
 // The training part and the validation part, by --val-split or --folds.
 std::pair<Examples, Examples> held_out_of(const Examples& all, const Recipe& recipe);
 
-// Tells the observer which mask value means which class.
-void tell_classes(Engine& engine, const data::Dataset& data);
+// Fills in the task that the data have, and the default loss for it. Tells the observer both, with the classes.
+void settle_task(Loss& loss, const data::Dataset& data, Observer& observer);
 // Throws an Error if every pixel is ignored. `what` is "validation set" or the like.
 void require_something_counted(const OpenData& data, const std::string& what);
 

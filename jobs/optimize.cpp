@@ -45,6 +45,7 @@ class InputProblem {
       : engine_(engine),
         preparation_(preparation_for(engine.model(), recipe.data.images)),
         items_(std::move(items)),
+        objective_(recipe.objective),
         loss_scale_(engine.backend().options().precision == Precision::fp16 ? 65536 : 1) {
     std::vector<int64_t> all(items_.size());
     std::iota(all.begin(), all.end(), 0);
@@ -53,7 +54,7 @@ class InputProblem {
     } else {
       load_with_targets(recipe, all);
     }
-    step_ = engine.compile(input_gradient_graph(engine.model(), batch_.shape(), recipe.objective));
+    step_ = engine.compile(input_gradient_graph(engine.model(), batch_.shape(), objective_));
   }
 
   const Plan& plan() const { return step_.plan; }
@@ -96,6 +97,7 @@ class InputProblem {
         DataOpener(engine_, recipe).open({}, recipe.images, recipe.masks, recipe.further).examples;
     if (examples.pairs.size() != std::ssize(all))
       fail("'{}' and its targets must be apart, and all paired.", recipe.images.string());
+    settle_task(objective_.loss, examples.pairs, engine_.observer());
     std::vector<data::Sample> samples;
     std::vector<data::Raster> images;
     for (const int64_t i : all) images.push_back(samples.emplace_back(examples.pairs.sample(i)).input);
@@ -116,6 +118,7 @@ class InputProblem {
   Engine& engine_;
   data::Preparation preparation_;
   data::ImageSet items_;
+  Objective objective_;
   float loss_scale_;
   data::Raster unpadded_;
   Batch batch_;

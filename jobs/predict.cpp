@@ -20,12 +20,19 @@ class Predicting final : public Job {
   Predicting(Recipe recipe, Engine& engine, Handover handover)
       : recipe_(std::move(recipe)),
         engine_(engine),
+        usage_(recipe_, engine),
         items_(handover.items.empty()
                    ? data::open_all_images(recipe_.inputs, layout_for(engine.model(), recipe_.data.images))
                    : std::move(handover.items)) {
     const Port& output = engine.model().outputs().front();
     const bool to_tensor = handover.destination != nullptr || is_npy_name(recipe_.out) || !output.is_image();
-    const data::OutputOptions look = look_of(recipe_, engine, to_tensor);
+    data::OutputOptions look = look_of(recipe_, engine, to_tensor);
+    const bool shows_classes = look.rendering != data::Rendering::values;
+    if (shows_classes) require_softmax_over_classes(first_output_of(engine.model()));
+    // A mixture's classes follow from the mean of its probabilities.
+    const bool probabilities =
+        look.rendering == data::Rendering::probabilities || (shows_classes && !usage_.mixture().is_plain());
+    if (probabilities) look.logits = false;
     if (handover.destination != nullptr) {
       handover.destination->expect(items_, look);
     } else if (to_tensor && look.rendering == data::Rendering::mask) {
@@ -34,9 +41,10 @@ class Predicting final : public Job {
       files_ = make_result_files(items_, output, recipe_, look, pixel_factors(engine.geometry()));
     }
     // From tensors to a tensor, the output is the model's own.
-    const PredictionKind kind{.probabilities = look.rendering == data::Rendering::probabilities,
-                              .covers_images = !(to_tensor && std::ranges::all_of(items_, &data::Item::is_tensor))};
-    predictor_.emplace(engine, items_, recipe_, kind, files_ ? *files_ : *handover.destination, demands_);
+    const PredictionKind kind{
+        .probabilities_of = probabilities ? std::optional(learnt_loss(engine.card)) : std::nullopt,
+        .covers_images = !(to_tensor && std::ranges::all_of(items_, &data::Item::is_tensor))};
+    predictor_.emplace(engine, items_, recipe_, usage_, kind, files_ ? *files_ : *handover.destination, demands_);
     demands_.require_fit();
   }
 
@@ -52,6 +60,7 @@ class Predicting final : public Job {
  private:
   Recipe recipe_;
   Engine& engine_;
+  Usage usage_;
   data::ImageSet items_;
   std::unique_ptr<Destination> files_;
   std::optional<Predictor> predictor_;

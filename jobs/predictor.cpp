@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "data/sampling/batches.h"
-#include "jobs/sliding_window.h"
 #include "training/step/finite.h"
 
 namespace ortrain {
@@ -45,19 +44,18 @@ OutputSink by_sample(std::vector<std::shared_ptr<data::Writer>> writers, Region 
 
 }  // namespace
 
-Predictor::Predictor(Engine& engine, const data::ImageSet& items, const Recipe& recipe, PredictionKind kind,
-                     Destination& destination, Demands& demands)
+Predictor::Predictor(Engine& engine, const data::ImageSet& items, const Recipe& recipe, const Usage& usage,
+                     PredictionKind kind, Destination& destination, Demands& demands)
     : engine_(engine),
       items_(items),
       recipe_(recipe),
-      kind_(kind),
+      usage_(usage),
+      kind_(std::move(kind)),
       destination_(destination),
       inputs_(engine.model(), items, recipe.further, recipe.data.images),
-      steps_(engine, [&engine, kind](const InferenceShape& shape) {
-        const Loss learnt = recipe_of(kTrain, engine.card.settings).objective.loss;
-        return inference_graph(engine.model(), shape, kind.probabilities ? std::optional(learnt) : std::nullopt);
+      steps_(engine, [this](const InferenceShape& shape) {
+        return inference_graph(engine_.model(), shape, kind_.probabilities_of, usage_.mixture());
       }) {
-  if (!(recipe.results.overlap >= 0 && recipe.results.overlap <= 0.9)) fail("--overlap must be from 0 to 0.9.");
   // Results of one size from inputs of one size.
   std::vector<Shape> shapes;
   for (int64_t index = 0; index < std::ssize(items); ++index) {
@@ -68,7 +66,13 @@ Predictor::Predictor(Engine& engine, const data::ImageSet& items, const Recipe& 
   std::vector<InferenceShape> runs;
   std::set<std::pair<Shape, size_t>> seen;
   for (const std::vector<int64_t>& group : groups_) {
-    if (seen.emplace(shapes[group.front()], group.size()).second) runs.push_back(shape_of_run(load(group)));
+    if (!seen.emplace(shapes[group.front()], group.size()).second) continue;
+    const Group specimen = load(group);
+    const bool slides = usage.window_for(specimen.extent(), kind_.covers_images).has_value();
+    runs.push_back(slides ? slider_for(specimen, 0).shape_of_run(recipe.batch) : shape_of_run(specimen));
+    int64_t bytes = slides ? slider_for(specimen, 0).held_bytes() : 0;
+    for (const int64_t index : group) bytes += items[index].block_bytes;
+    demands.add_host_bytes(bytes);
   }
   steps_.plan_ahead(runs, recipe.dry_run, demands);
 }
@@ -78,15 +82,16 @@ void Predictor::run() {
   for (const std::vector<int64_t>& indices : groups_) {
     if (engine_.agrees_to_stop()) throw Interrupted();
     const Group group = load(indices);
-    if (const std::optional<Frame> frame = frame_for(group)) {
-      InFlight started = start(group, *frame);
+    require_in_range(group);
+    if (!usage_.window_for(group.extent(), kind_.covers_images)) {
+      InFlight started = start(group);
       retire();
       earlier_ = std::move(started);
       continue;
     }
     retire();
     if (!std::exchange(has_slid, true))
-      engine_.observer().note(text("sliding a blended window, since {}", engine_.geometry().why_baked_in()));
+      engine_.observer().note(text("sliding a blended window, since {}", usage_.why_windows()));
     slide_over(group);
   }
   retire();
@@ -102,17 +107,41 @@ Predictor::Group Predictor::load(const std::vector<int64_t>& indices) const {
   return group;
 }
 
-// Absent if a window must slide over the images.
-std::optional<Frame> Predictor::frame_for(const Group& group) const {
-  if (!engine_.model().inputs().front().is_image()) return Frame{};
+void Predictor::require_in_range(const Group& group) const {
+  for (size_t i = 0; usage_.checks_range() && engine_.leads() && i < group.samples.size(); ++i) {
+    usage_.require_in_range(data::all_of(data::survey_values(group.samples[i].input)),
+                            text("'{}'", group.sources[i].name));
+  }
+}
+
+Frame Predictor::frame_for(const Group& group) const {
+  if (!engine_.model().inputs().front().is_image()) return {};
   const SizeRules& sizes = engine_.geometry();
   const Shape extent = group.extent();
-  std::optional<Frame> frame = kind_.covers_images ? sizes.covering_frame(extent) : sizes.plain_frame(extent);
-  if (!frame && (!sizes.maps_images() || extent != items_[group.indices.front()].extent())) {
+  const std::optional<Frame> frame = kind_.covers_images ? sizes.covering_frame(extent) : sizes.plain_frame(extent);
+  if (!frame) {
     fail("'{}' is {}, but {}. Use --resize {}.", group.sources.front().name, to_string(extent), sizes.why_baked_in(),
          to_string(shape_of(sizes.window().input)));
   }
-  return frame;
+  return *frame;
+}
+
+// Of the result, if --resize or --spacing is to be undone.
+Shape Predictor::original_extent(const Group& group) const {
+  Shape extent = items_[group.indices.front()].extent();
+  if (!engine_.geometry().maps_images() || extent == group.extent()) return {};
+  const std::vector<AxisRelation> axes = engine_.geometry().relations();
+  for (size_t axis = 0; axis < extent.size(); ++axis) extent[axis] = axes[axis].scaled(extent[axis]);
+  return extent;
+}
+
+SlidingWindow Predictor::slider_for(const Group& group, size_t member) const {
+  return {engine_,
+          group.samples[member],
+          inputs_.shared(),
+          *usage_.window_for(group.extent(), kind_.covers_images),
+          recipe_.usage.overlap,
+          original_extent(group)};
 }
 
 Batch Predictor::batch_of(const Group& group, const Frame& frame) const {
@@ -121,16 +150,9 @@ Batch Predictor::batch_of(const Group& group, const Frame& frame) const {
 }
 
 InferenceShape Predictor::shape_of_run(const Group& group) const {
-  const SizeRules& sizes = engine_.geometry();
-  const std::optional<Frame> frame = frame_for(group);
-  if (!frame) return {engine_.model().input_shapes(recipe_.batch, shape_of(sizes.window().input))};
-  InferenceShape shape{.inputs = batch_of(group, *frame).shape().inputs};
-  // Undoes --resize and --spacing.
-  const Shape extent = items_[group.indices.front()].extent();
-  if (!sizes.maps_images() || extent == group.extent()) return shape;
-  const std::vector<AxisRelation> axes = sizes.relations();
-  for (size_t axis = 0; axis < extent.size(); ++axis) shape.stretch_to.push_back(axes[axis].scaled(extent[axis]));
-  shape.kept = frame->kept;
+  const Frame frame = frame_for(group);
+  InferenceShape shape{.inputs = batch_of(group, frame).shape().inputs, .stretch_to = original_extent(group)};
+  if (!shape.stretch_to.empty()) shape.kept = frame.kept;
   return shape;
 }
 
@@ -140,7 +162,8 @@ std::shared_ptr<data::Writer> Predictor::open_result(const Group& group, size_t 
       engine_.leads() ? destination_.open(group.indices[member], shape, source) : nullptr, source.name);
 }
 
-Predictor::InFlight Predictor::start(const Group& group, const Frame& frame) {
+Predictor::InFlight Predictor::start(const Group& group) {
+  const Frame frame = frame_for(group);
   const int64_t samples = std::ssize(group.indices);
   const Batch batch = batch_of(group, frame);
   const InferenceShape shape = shape_of_run(group);
@@ -172,9 +195,10 @@ Predictor::InFlight Predictor::start_common(const Step& step, const Batch& batch
 
 void Predictor::slide_over(const Group& group) {
   for (size_t i = 0; i < group.indices.size(); ++i) {
-    const SlidingWindow slider(engine_, group.samples[i], inputs_.shared(), recipe_.results.overlap);
+    const SlidingWindow slider = slider_for(group, i);
     const auto writer = open_result(group, i, slider.output_shape());
-    slider.run(steps_, recipe_.batch, *writer);
+    slider.run(steps_, recipe_.batch, true,
+               [&](const Region& region, const float* rows) { writer->write(region, rows); });
     finish({writer}, 1);
   }
 }

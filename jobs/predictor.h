@@ -2,22 +2,22 @@
 #pragma once
 
 #include "jobs/destination.h"
-#include "jobs/step_cache.h"
-#include "training/feed/batch.h"
+#include "jobs/sliding_window.h"
+#include "jobs/usage.h"
 
 namespace ortrain {
 
 struct PredictionKind {
-  bool probabilities = false;  // In place of the output as it is.
+  std::optional<Loss> probabilities_of;  // With the loss that it has learnt, those in place of the output as it is.
   // Whether a model whose output is smaller than its input gets enough padding to predict every pixel.
   bool covers_images = true;
 };
 
-// The items must outlive it. Of several processes only the first has a use for the destination.
+// All that it is given must outlive it. Of several processes only the first has a use for the destination.
 class Predictor {
  public:
   // Plans its sizes at once, and adds them to the demands.
-  Predictor(Engine& engine, const data::ImageSet& items, const Recipe& recipe, PredictionKind kind,
+  Predictor(Engine& engine, const data::ImageSet& items, const Recipe& recipe, const Usage& usage, PredictionKind kind,
             Destination& destination, Demands& demands);
 
   void run();
@@ -41,11 +41,14 @@ class Predictor {
   };
 
   Group load(const std::vector<int64_t>& indices) const;
-  std::optional<Frame> frame_for(const Group& group) const;
+  void require_in_range(const Group& group) const;
+  Frame frame_for(const Group& group) const;
+  Shape original_extent(const Group& group) const;
+  SlidingWindow slider_for(const Group& group, size_t member) const;
   Batch batch_of(const Group& group, const Frame& frame) const;
   InferenceShape shape_of_run(const Group& group) const;
   std::shared_ptr<data::Writer> open_result(const Group& group, size_t member, const Shape& shape);
-  InFlight start(const Group& group, const Frame& frame);
+  InFlight start(const Group& group);
   InFlight start_common(const Step& step, const Batch& batch, const Shape& output);
   void slide_over(const Group& group);
   void finish(const Writers& writers, int64_t items);
@@ -54,6 +57,7 @@ class Predictor {
   Engine& engine_;
   const data::ImageSet& items_;
   const Recipe& recipe_;
+  const Usage& usage_;
   PredictionKind kind_;
   Destination& destination_;
   PlainInputs inputs_;

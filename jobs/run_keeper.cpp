@@ -123,7 +123,7 @@ void RunKeeper::begin(const RunStart& start, std::optional<Previewer> previewer)
 void RunKeeper::save(const Progress& progress) {
   save_run(folder_ ? &*folder_ : nullptr, engine_.session(), settings_, facts_, progress);
   if (recipe_.out.empty()) return;
-  save_model(kLastModelFile);
+  engine_.with_averages([&] { save_model(kLastModelFile); });
   save_options();
   if (folder_) folder_->publish();
 }

@@ -4,11 +4,13 @@
 
 namespace ortrain {
 
-SlidingWindow::SlidingWindow(Engine& engine, data::Sample sample, SharedInputs shared, double overlap)
+SlidingWindow::SlidingWindow(Engine& engine, data::Sample sample, SharedInputs shared, Frame window, double overlap,
+                             Shape stretch_to)
     : engine_(engine),
       sample_(std::move(sample)),
       shared_(std::move(shared)),
-      window_(engine.geometry().window()),
+      window_(std::move(window)),
+      stretch_to_(std::move(stretch_to)),
       relations_(engine.geometry().relations()) {
   for (size_t axis = 0; axis < relations_.size(); ++axis) {
     const AxisRelation& relation = relations_[axis];
@@ -34,12 +36,27 @@ SlidingWindow::Axis SlidingWindow::lay_out(int64_t extent, int64_t window, int64
 }
 
 Shape SlidingWindow::output_shape() const {
+  return stretch_to_.empty() ? blended_shape() : data::with_channels(stretch_to_, blended_shape().back());
+}
+
+InferenceShape SlidingWindow::shape_of_run(int64_t batch) const {
+  int64_t in_a_row = 1;
+  for (size_t axis = 1; axis < axes_.size(); ++axis) in_a_row *= std::ssize(axes_[axis].starts);
+  return {batch_at(std::vector(std::min(batch, in_a_row), Shape(axes_.size()))).shape().inputs};
+}
+
+int64_t SlidingWindow::held_bytes() const {
+  const TensorType all{blended_shape()};
+  return all.bytes() / all.shape.front() * window_.output.front() + (stretch_to_.empty() ? 0 : all.bytes());
+}
+
+Shape SlidingWindow::blended_shape() const {
   Shape shape;
   for (const Axis& axis : axes_) shape.push_back(axis.extent);
   return data::with_channels(shape, engine_.model().outputs().front().channels());
 }
 
-Tensor SlidingWindow::predict(StepCache<InferenceShape>& steps, std::span<const Shape> corners) const {
+Batch SlidingWindow::batch_at(std::span<const Shape> corners) const {
   std::vector<Region> boxes;
   for (Shape corner : corners) {
     for (size_t axis = 0; axis < corner.size(); ++axis) {
@@ -48,9 +65,15 @@ Tensor SlidingWindow::predict(StepCache<InferenceShape>& steps, std::span<const 
     }
     boxes.push_back(shifted(window_.input, corner));
   }
-  const Batch batch{stack_inputs(engine_.model(), std::vector(corners.size(), sample_), shared_, boxes)};
+  return {stack_inputs(engine_.model(), std::vector(corners.size(), sample_), shared_, boxes)};
+}
+
+Tensor SlidingWindow::predict(StepCache<InferenceShape>& steps, std::span<const Shape> corners) const {
+  const Batch batch = batch_at(corners);
   const PendingRun run = engine_.start(steps.get({batch.shape().inputs}), batch.run_inputs(engine_.model()));
-  return std::move(engine_.finish(run).at(kPredictionOutput));
+  Tensor windows = std::move(engine_.finish(run).at(kPredictionOutput));
+  engine_.backend().broadcast(windows.data(), windows.bytes(), 0);
+  return windows;
 }
 
 // The band begins at the window's first row.
@@ -74,9 +97,26 @@ void SlidingWindow::blend(const float* window, const Shape& corner, Tensor& band
   }
 }
 
-void SlidingWindow::run(StepCache<InferenceShape>& steps, int64_t batch, data::Writer& writer) const {
-  Region done = whole(output_shape());
-  Shape band_shape = output_shape();
+void SlidingWindow::run(StepCache<InferenceShape>& steps, int64_t batch, bool may_stop, const Rows& write) const {
+  constexpr int64_t kBandElements = 1 << 22;
+  if (stretch_to_.empty()) return slide(steps, batch, may_stop, write);
+  Tensor blended(blended_shape());
+  slide(steps, batch, may_stop, [&](const Region& region, const float* elements) {
+    copy_box(region, elements, region, blended.data(), whole(blended.shape()), sizeof(float));
+  });
+  const data::Raster result = data::resized(data::Raster(std::move(blended)), stretch_to_, data::Interpolation::linear);
+  Region band = whole(result.shape());
+  const int64_t rows = std::max<int64_t>(kBandElements * stretch_to_.front() / element_count(band), 1);
+  for (int64_t row = 0; row < stretch_to_.front(); row += rows) {
+    band.front() = {row, std::min(row + rows, stretch_to_.front())};
+    const Tensor elements = result.read(band);
+    write(band, elements.floats().data());
+  }
+}
+
+void SlidingWindow::slide(StepCache<InferenceShape>& steps, int64_t batch, bool may_stop, const Rows& write) const {
+  Region done = whole(blended_shape());
+  Shape band_shape = blended_shape();
   band_shape.front() = window_.output.front();
   Tensor band(band_shape);
   std::vector<std::vector<int64_t>> starts;
@@ -87,7 +127,7 @@ void SlidingWindow::run(StepCache<InferenceShape>& steps, int64_t batch, data::W
     starts.front() = {rows[row]};
     const std::vector<Shape> corners = grid(starts);
     for (size_t first = 0; first < corners.size(); first += batch) {
-      if (engine_.agrees_to_stop()) throw Interrupted();
+      if (may_stop && engine_.agrees_to_stop()) throw Interrupted();
       const auto some = std::span(corners).subspan(first, std::min<size_t>(batch, corners.size() - first));
       const Tensor windows = predict(steps, some);
       for (size_t i = 0; i < some.size(); ++i)
@@ -95,7 +135,7 @@ void SlidingWindow::run(StepCache<InferenceShape>& steps, int64_t batch, data::W
     }
     done.front() = {rows[row], row + 1 < rows.size() ? rows[row + 1] : axes_.front().extent};
     const std::span<float> sums = band.floats();
-    writer.write(done, sums.data());
+    write(done, sums.data());
     std::fill(std::shift_left(sums.begin(), sums.end(), element_count(done)), sums.end(), 0.0F);
   }
 }

@@ -1,7 +1,6 @@
-// Prediction on an image larger than a size that is baked into the model: overlapping windows, blended.
+// Prediction by overlapping windows, blended.
 #pragma once
 
-#include "data/output/writer.h"
 #include "jobs/step_cache.h"
 #include "training/feed/batch.h"
 
@@ -9,11 +8,18 @@ namespace ortrain {
 
 class SlidingWindow {
  public:
-  SlidingWindow(Engine& engine, data::Sample sample, SharedInputs shared, double overlap);
+  using Rows = std::function<void(const Region& region, const float* elements)>;
+
+  // With `stretch_to`, the result gets that extent, and is held whole meanwhile.
+  SlidingWindow(Engine& engine, data::Sample sample, SharedInputs shared, Frame window, double overlap,
+                Shape stretch_to);
 
   Shape output_shape() const;
-  // Holds one row of windows at a time, and writes what no later window touches.
-  void run(StepCache<InferenceShape>& steps, int64_t batch, data::Writer& writer) const;
+  // Of its fullest run.
+  InferenceShape shape_of_run(int64_t batch) const;
+  int64_t held_bytes() const;
+  // Writes whole rows in their order, on the calling thread and in every process.
+  void run(StepCache<InferenceShape>& steps, int64_t batch, bool may_stop, const Rows& write) const;
 
  private:
   // The windows along one axis of the output.
@@ -25,6 +31,10 @@ class SlidingWindow {
   };
 
   static Axis lay_out(int64_t extent, int64_t window, int64_t alignment, double overlap);
+  Shape blended_shape() const;
+  Batch batch_at(std::span<const Shape> corners) const;
+  // Holds one row of windows at a time, and writes what no later window touches.
+  void slide(StepCache<InferenceShape>& steps, int64_t batch, bool may_stop, const Rows& write) const;
   Tensor predict(StepCache<InferenceShape>& steps, std::span<const Shape> corners) const;
   void blend(const float* window, const Shape& corner, Tensor& band) const;
 
@@ -32,6 +42,7 @@ class SlidingWindow {
   data::Sample sample_;
   SharedInputs shared_;
   Frame window_;
+  Shape stretch_to_;
   std::vector<AxisRelation> relations_;
   std::vector<Axis> axes_;
 };

@@ -5,6 +5,7 @@
 #include "jobs/training_loop.h"
 #include "runtime/units.h"
 #include "training/step/finite.h"
+#include "training/step/own_loss.h"
 
 namespace ortrain {
 namespace {
@@ -55,6 +56,15 @@ std::vector<int64_t> room_beside(const Plan& training) {
   return room;
 }
 
+using InputRange = decltype(ModelCard::input_range);
+
+void widen(InputRange& range, const data::Dataset& pairs) {
+  const data::Moments values = data::all_of(pairs.survey().inputs);
+  if (values.count == 0) return;
+  const auto [low, high] = range.value_or(std::pair(values.low, values.high));
+  range = {std::min(low, values.low), std::max(high, values.high)};
+}
+
 struct TrainingData {
   OpenData training;
   std::optional<OpenData> validation;
@@ -89,19 +99,21 @@ class Training final : public Job {
         data_(open_training_data(recipe_, engine, handover)),
         class_names_(channel_names(pairs())),
         steps_(engine, [this](const BatchShape& shape) { return graph_for(shape); }) {
-    Loss& loss = recipe_.objective.loss;
-    loss.terms = loss.terms_for(pairs().options().target.channels);
-    tell_classes(engine, pairs());
+    const Loss& loss = recipe_.objective.loss;
+    settle_task(recipe_.objective.loss, pairs(), engine.observer());
+    widen(input_range_, pairs());
     if (!engine.is_alone()) require_agreement(engine.backend(), "the data", account_of(pairs()));
-    require_known_monitor();
     open_source();
+    require_known_monitor();
     facts_ = facts_of(engine.model(), data_.training, data_.validation, start_.batch);
+    if (loss.own) facts_["the content of --loss"] = digest_of(loss.own->bytes());
     require_resumable(recipe_, facts_, engine);
 
     std::vector<BatchShape> shapes;
     for (const Batch& batch : source_->specimens()) shapes.push_back(batch.shape());
     start_.plan = steps_.plan_ahead(shapes, recipe_.dry_run, demands_);
-    if (data_.validation) evaluator_.emplace(engine, *data_.validation, recipe_, demands_);
+    if (data_.validation)
+      evaluator_.emplace(engine, *data_.validation, recipe_, usage_.emplace(recipe_, engine), demands_);
     demands_.require_fit();
   }
 
@@ -133,6 +145,7 @@ class Training final : public Job {
     }
     tell_how_it_went(result);
     const bool interrupted = result.end == TrainResult::End::interrupted;
+    engine_.adopt_averages();
     if (recipe_.validation.patience > 0 && !interrupted) keeper.restore_best();
     return {.json = to_json(result, class_names_), .lines = lines_of(result), .interrupted = interrupted};
   }
@@ -150,6 +163,7 @@ class Training final : public Job {
     if (recipe_.objective.loss.wants_classes()) {
       kinds.classes.resize(class_names_.size());
       kinds.overall.emplace();
+      if (start_.has_background_channel) kinds.foreground.emplace();
     } else if (engine_.model().outputs().front().is_image()) {
       kinds.psnr = 0;
     }
@@ -165,10 +179,16 @@ class Training final : public Job {
               .validation_samples = data_.validation ? data_.validation->known_samples() : 0,
               .validates = data_.validation.has_value(),
               .class_names = recipe_.objective.loss.wants_classes() ? class_names_ : std::vector<std::string>(),
+              .has_background_channel = pairs().task() == data::Task::classes && class_names_.size() > 1,
               .hardware = engine_.backend().devices().front().model,
               .precision = engine_.backend().options().precision};
     if (data_.training.stream) {
       recipe_.crop.clear();
+      data_.training.stream = [this, batches = data_.training.stream] {
+        std::optional<Examples> next = batches();
+        if (next) widen(engine_.card.input_range, next->pairs);
+        return next;
+      };
       source_ = take_batches(engine_.geometry(), data_.training, pacing);
     } else {
       data::Augmentation augmentation = data::Augmentation::parse(recipe_.augment);
@@ -193,7 +213,12 @@ class Training final : public Job {
   ModelCard card() const {
     ModelCard card{.task = pairs().task(),
                    .classes = pairs().class_map(),
-                   .settings = having(Option::kKept, kTrain, settings_of(recipe_))};
+                   .settings = having(Option::kKept, kTrain, settings_of(recipe_)),
+                   .input_range = input_range_};
+    if (const Loss& loss = recipe_.objective.loss; loss.own) {
+      card.settings["loss"] = {to_string(loss.terms)};
+      card.loss_graph = loss.own->bytes();
+    }
     std::erase_if(card.settings, [](const auto& entry) { return entry.second == Words{"none"}; });
     return card;
   }
@@ -270,7 +295,9 @@ class Training final : public Job {
   std::vector<std::string> class_names_;
   StepCache<BatchShape> steps_;
   std::unique_ptr<BatchSource> source_;
+  std::optional<Usage> usage_;
   std::optional<Evaluator> evaluator_;
+  InputRange input_range_;
   RunStart start_;
   Facts facts_;
 };

@@ -53,7 +53,7 @@ class Trainer : TrainingParts {
     const double waited = engine.session().seconds_waited_for_input() - waited_before;
     save();
     if (RunReport* report = keeper.report()) {
-      report->draw_previews();
+      engine.with_averages([&] { report->draw_previews(); });
       report->run_ended(end == End::finished);
     }
     return {
@@ -102,7 +102,7 @@ class Trainer : TrainingParts {
     }
     if (RunReport* report = keeper.report(); report != nullptr && report->wants_previews()) {
       retire_all_but(0);
-      report->draw_previews();
+      engine.with_averages([&] { report->draw_previews(); });
     }
     return false;
   }
@@ -128,12 +128,15 @@ class Trainer : TrainingParts {
   void enqueue(const StepBatches& step, const Place& place) {
     const double rate =
         learning_rate(recipe.schedule, {place.step - 1, start.total_steps, place.epoch - 1, progress_.plateau.cuts});
-    double samples = 0;
-    for (const Batch& batch : step.batches) samples += static_cast<double>(batch.samples);
+    const auto size_of_target = [](const Batch& batch) {
+      return static_cast<double>(element_count(batch.target.shape()));
+    };
+    double all_targets = 0;
+    for (const Batch& batch : step.batches) all_targets += size_of_target(batch);
     for (size_t i = 0; i < step.batches.size(); ++i) {
       const Clock::time_point started = Clock::now();
       const Batch& batch = step.batches[i];
-      const OptimizerControls controls{rate, batch.samples / samples, i == 0, i + 1 == step.batches.size()};
+      const OptimizerControls controls{rate, size_of_target(batch) / all_targets, i == 0, i + 1 == step.batches.size()};
       RunInputs inputs = batch.run_inputs(engine.model());
       inputs.tensors = controls.inputs();
       Tensor& key = inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);
@@ -205,11 +208,15 @@ class Trainer : TrainingParts {
   void conclude_epoch(bool ends_run) {
     EpochRecord epoch = progress_.history.back();
     const bool is_whole = epoch.epoch == progress_.epochs;
-    if ((is_whole && validates_after(epoch.epoch)) || (validate && ends_run)) epoch.validation = validate();
+    if ((is_whole && validates_after(epoch.epoch)) || (validate && ends_run)) {
+      engine.with_averages([&] {
+        epoch.validation = validate();
+        epoch.best = cost_of(*epoch.validation) < progress_.best_cost;
+        if (epoch.best) keeper.keep_best(cost_of(*epoch.validation));
+      });
+    }
     const double cost = cost_of(epoch.validation.value_or(epoch.training));
-    epoch.best = epoch.validation && cost < progress_.best_cost;
     if (epoch.best) {
-      keeper.keep_best(cost);
       progress_.best_cost = cost;
       progress_.best_epoch = epoch.epoch;
     }

@@ -85,14 +85,29 @@ void import_model(ImportedModel& model, const LoadOptions& options) {
 
 }  // namespace
 
-Model::Model(const std::filesystem::path& file, const LoadOptions& options) {
+void require_softmax_over_classes(const BoundOutput& output) {
+  if (!output.has_stray_softmax) return;
+  fail(
+      "the model's output '{}' ends in a Softmax that is not over its channels, so those are no classes. With channels "
+      "first, give the Softmax axis=1, or leave it out, and export the model again.",
+      output.name);
+}
+
+Model::Model(const std::filesystem::path& file, const LoadOptions& options)
+    : Model(file.string(), [&] { return read_onnx(file); }, options) {}
+
+Model Model::from_bytes(std::string_view bytes, const std::string& name) {
+  return {name, [&] { return parse_onnx(bytes); }, {}};
+}
+
+Model::Model(const std::string& name, const std::function<OnnxModel()>& read, const LoadOptions& options) {
   require_sensible(options);
   try {
     imported_ = std::make_unique<ImportedModel>();
-    imported_->onnx = read_onnx(file);
+    imported_->onnx = read();
     import_model(*imported_, options);
   } catch (const Error& error) {
-    fail("{}: {}", file.string(), error.what());
+    fail("{}: {}", name, error.what());
   }
 }
 

@@ -68,7 +68,11 @@ struct BoundOutput {
   ValueId logits = kNoValue;  // What the head is applied to; `value` itself if there is none.
   // False for an output, such as a scalar loss, whose first axis is not the samples.
   bool per_sample = true;
+  bool has_stray_softmax = false;  // It ends in a Softmax along something other than its channels.
 };
+
+// For work that takes the channels for classes. Throws an Error if they cannot be.
+void require_softmax_over_classes(const BoundOutput& output);
 
 // The forward pass at one size. Graph::outputs is left empty, and dead nodes in place, for the caller to settle.
 struct BoundModel {
@@ -89,12 +93,15 @@ struct SizeRule {
 using Metadata = std::map<std::string, std::string>;
 
 struct ImportedModel;
+struct OnnxModel;
 
 // A size is the spatial extents of the first input, height first. Const members may be called from several threads.
 class Model {
  public:
   // Throws an Error that names the file and the cause, and every unsupported operator at once.
   explicit Model(const std::filesystem::path& file, const LoadOptions& options = {});
+  // From the content of a file that holds all its weights. `name` is for messages.
+  static Model from_bytes(std::string_view bytes, const std::string& name);
   ~Model();
   Model(Model&& other) noexcept;
   Model& operator=(Model&& other) noexcept;
@@ -133,6 +140,8 @@ class Model {
   const ImportedModel& imported() const { return *imported_; }
 
  private:
+  Model(const std::string& name, const std::function<OnnxModel()>& read, const LoadOptions& options);
+
   std::unique_ptr<ImportedModel> imported_;
 };
 

@@ -160,4 +160,10 @@ Summary summarize(const Model& model, int64_t batch, const Shape& size) {
   return summary;
 }
 
+bool has_image_wide_statistics(const Model& model) {
+  const std::vector<SizeRule> rules = model.size_rules();
+  if (rules.empty() || std::ranges::count(rules, 0, &SizeRule::step) > 0) return false;
+  return std::ranges::count(receptive_field(model, rules), kFreeExtent) > 0;
+}
+
 }  // namespace ortrain

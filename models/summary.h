@@ -53,4 +53,7 @@ std::string to_string(const SizeRule& rule);  // "multiples of 16", "188 + 16k",
 // The supported ONNX operators as a Markdown page: docs/operators.md.
 std::string operator_table();
 
+// Whether each pixel of the output depends on the whole image, as with instance normalisation, at any size.
+bool has_image_wide_statistics(const Model& model);
+
 }  // namespace ortrain

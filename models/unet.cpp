@@ -29,7 +29,7 @@ class UNetBuilder {
   OnnxGraph build() && {
     graph_.inputs = {port("input", options_.channels, "")};
     const Features features = level({"input", options_.channels}, 0);
-    const Features logits = convolution("head", features, options_.classes, 1, true);
+    const Features logits = convolution("head", features, options_.classes, spatial(1), true);
     if (options_.probabilities && options_.classes == 1) node("Sigmoid", "sigmoid", {logits.name});
     if (options_.probabilities && options_.classes > 1)
       node("Softmax", "softmax", {logits.name}, {{"axis", int64_t{1}}});
@@ -42,24 +42,26 @@ class UNetBuilder {
   // Down, through the levels below, and up again.
   Features level(const Features& input, int depth) {
     const int64_t width = options_.filters << depth;
-    Features skip = block(text("down{}", depth), input, width);
+    const Shape kernel = options_.kernels.empty() ? spatial(3) : options_.kernels.at(depth);
+    Features skip = block(text("down{}", depth), input, width, kernel);
     if (depth == options_.depth) return skip;
+    const Shape strides = options_.strides.empty() ? spatial(2) : options_.strides.at(depth);
     const std::string pooled =
-        node("MaxPool", text("pool{}", depth), {skip.name}, {{"kernel_shape", spatial(2)}, {"strides", spatial(2)}});
+        node("MaxPool", text("pool{}", depth), {skip.name}, {{"kernel_shape", strides}, {"strides", strides}});
     const std::string name = text("up{}", depth);
-    const Features raised = upsampled(name + ".upsample", level({pooled, width}, depth + 1), width);
+    const Features raised = upsampled(name + ".upsample", level({pooled, width}, depth + 1), width, strides);
     if (!options_.padded) skip.name = cropped(name + ".crop", skip.name, depth);
     if (options_.attention) skip.name = gated(name + ".gate", skip, raised);
     const std::string joined = node("Concat", name + ".concat", {skip.name, raised.name}, {{"axis", int64_t{1}}});
-    return block(name, {joined, skip.channels + raised.channels}, width);
+    return block(name, {joined, skip.channels + raised.channels}, width, kernel);
   }
 
-  Features block(const std::string& name, Features x, int64_t width) {
+  Features block(const std::string& name, Features x, int64_t width, const Shape& kernel) {
     for (const int layer : {1, 2}) {
       // A normalisation takes out whatever bias comes before it, except that a group's channels can differ.
       const bool bias = options_.normalization == UNetOptions::Normalization::none ||
                         options_.normalization == UNetOptions::Normalization::group;
-      x = convolution(text("{}.conv{}", name, layer), x, width, 3, bias);
+      x = convolution(text("{}.conv{}", name, layer), x, width, kernel, bias);
       x.name = node("Relu", text("{}.relu{}", name, layer), {normalized(text("{}.norm{}", name, layer), x)});
     }
     if (options_.dropout > 0) {
@@ -69,11 +71,12 @@ class UNetBuilder {
     return x;
   }
 
-  Features convolution(const std::string& name, const Features& x, int64_t width, int64_t size, bool bias) {
+  Features convolution(const std::string& name, const Features& x, int64_t width, const Shape& size, bool bias) {
     std::vector<std::string> inputs{x.name, parameter(name + ".weight", filter_shape(width, x.channels, size))};
     if (bias) inputs.push_back(parameter(name + ".bias", {width}));
-    const Shape pads(2 * options_.dimensions, options_.padded ? size / 2 : 0);
-    return {node("Conv", name, inputs, {{"kernel_shape", spatial(size)}, {"pads", pads}}), width};
+    Shape pads(2 * size.size());
+    for (size_t i = 0; options_.padded && i < pads.size(); ++i) pads[i] = size[i % size.size()] / 2;
+    return {node("Conv", name, inputs, {{"kernel_shape", size}, {"pads", pads}}), width};
   }
 
   std::string normalized(const std::string& name, const Features& x) {
@@ -106,14 +109,15 @@ class UNetBuilder {
     return node("Add", name + ".shift", {scaled, parameter(name + ".bias", per_channel)});
   }
 
-  Features upsampled(const std::string& name, const Features& x, int64_t width) {
+  Features upsampled(const std::string& name, const Features& x, int64_t width, const Shape& strides) {
     if (options_.upsampling == UNetOptions::Upsampling::transposed) {
-      const std::vector<std::string> inputs{x.name, parameter(name + ".weight", filter_shape(x.channels, width, 2)),
+      const std::vector<std::string> inputs{x.name,
+                                            parameter(name + ".weight", filter_shape(x.channels, width, strides)),
                                             parameter(name + ".bias", {width})};
-      return {node("ConvTranspose", name, inputs, {{"kernel_shape", spatial(2)}, {"strides", spatial(2)}}), width};
+      return {node("ConvTranspose", name, inputs, {{"kernel_shape", strides}, {"strides", strides}}), width};
     }
-    std::vector<float> scales(2 + options_.dimensions, 2);
-    scales[0] = scales[1] = 1;
+    std::vector<float> scales = {1, 1};
+    scales.insert(scales.end(), strides.begin(), strides.end());
     const std::string mode = options_.upsampling == UNetOptions::Upsampling::nearest ? "nearest" : "linear";
     return {node("Resize", name, {x.name, "", constant(name + ".scales", Tensor({std::ssize(scales)}, scales))},
                  {{"mode", mode}}),
@@ -132,10 +136,11 @@ class UNetBuilder {
   // An additive attention gate: the decoder's features say how much of each pixel of the skip passes.
   std::string gated(const std::string& name, const Features& skip, const Features& gate) {
     const int64_t width = std::max<int64_t>(skip.channels / 2, 1);
-    const std::string from_skip = convolution(name + ".skip", skip, width, 1, false).name;
+    const std::string from_skip = convolution(name + ".skip", skip, width, spatial(1), false).name;
     const std::string sum =
-        node("Add", name + ".sum", {from_skip, convolution(name + ".decoder", gate, width, 1, true).name});
-    const Features score = convolution(name + ".score", {node("Relu", name + ".relu", {sum}), width}, 1, 1, true);
+        node("Add", name + ".sum", {from_skip, convolution(name + ".decoder", gate, width, spatial(1), true).name});
+    const Features score =
+        convolution(name + ".score", {node("Relu", name + ".relu", {sum}), width}, 1, spatial(1), true);
     return node("Mul", name, {skip.name, node("Sigmoid", name + ".sigmoid", {score.name})});
   }
 
@@ -174,8 +179,7 @@ class UNetBuilder {
 
   Shape spatial(int64_t value) const { return Shape(options_.dimensions, value); }
 
-  Shape filter_shape(int64_t first, int64_t second, int64_t size) const {
-    Shape shape = spatial(size);
+  static Shape filter_shape(int64_t first, int64_t second, Shape shape) {
     shape.insert(shape.begin(), {first, second});
     return shape;
   }

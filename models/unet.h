@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <filesystem>
 
+#include "runtime/shape.h"
+
 namespace ortrain {
 
 struct UNetOptions {
@@ -22,6 +24,10 @@ struct UNetOptions {
   bool padded = true;          // Otherwise skips are cropped and the output is smaller than the input.
   bool probabilities = false;  // End in a Sigmoid or, with several classes, a Softmax.
   uint64_t seed = 0;
+  // By axis, for pixels or patches that are not cubes: the strides below each level, and the kernels of each level and
+  // of the bottom. By default 2 and 3 everywhere. Only for padded networks.
+  std::vector<Shape> strides;
+  std::vector<Shape> kernels;
 };
 
 // Gives the number of parameters. Throws an Error for options that make no sense.

@@ -34,7 +34,9 @@ api::Data to_data(nb::handle object) {
   return to_array(object);
 }
 
-api::Pairs to_pairs(nb::handle pair) { return {to_data(pair[0]), to_data(pair[1])}; }
+api::Pairs to_pairs(nb::handle parts) {
+  return {to_data(parts[0]), to_data(parts[1]), nb::len(parts) > 2 ? std::optional(to_data(parts[2])) : std::nullopt};
+}
 
 // A pair, or an object whose next() gives pairs and None and whose `count` is 0 if unknown.
 // The caller keeps `object` alive.

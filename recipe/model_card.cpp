@@ -1,16 +1,20 @@
 #include "recipe/model_card.h"
 
+#include <absl/strings/escaping.h>
+
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
 #include "runtime/error.h"
+#include "training/step/own_loss.h"
 
 namespace ortrain {
 namespace {
 
 constexpr int kVersion = 1;
 constexpr const char* kClassesKey = "ortrain.classes";
+constexpr const char* kLossGraphKey = "ortrain.loss_graph";
 // Each also stands alone as "ortrain.NAME", for other runtimes. Models from before the card have nothing else.
 constexpr std::array kLoneSettings = {"mean", "std", "loss"};
 constexpr std::array kTaskNames = {"classes", "labels", "values"};
@@ -31,6 +35,7 @@ ModelCard from_lone_entries(const Metadata& metadata) {
     card.classes = data::ClassMap::deserialise(classes);
   // Only the loss told the task then.
   const Loss loss = recipe_of(kEval, card.settings).objective.loss;
+  if (!loss.file.empty()) fail("its loss names a file.");
   if (!card.classes && !loss.wants_classes()) card.task = data::Task::values;
   if (!card.classes && loss.has(LossKind::bce) && !loss.has(LossKind::ce)) card.task = data::Task::labels;
   if (card.classes) card.task = data::Task::classes;
@@ -56,7 +61,7 @@ ModelCard from_json(const std::string& stored) {
   for (const auto& [name, words] : card.settings) {
     if (having(Option::kKept, kTrain, {{name, words}}).empty()) fail("it sets '{}', and needs a newer ortrain.", name);
   }
-  recipe_of(kTrain, card.settings);
+  if (!recipe_of(kTrain, card.settings).objective.loss.file.empty()) fail("its loss names a file.");
   return card;
 }
 
@@ -64,7 +69,9 @@ ModelCard from_json(const std::string& stored) {
 
 ModelCard read_card(const Metadata& metadata) {
   try {
-    return metadata.contains(kCardKey) ? from_json(metadata.at(kCardKey)) : from_lone_entries(metadata);
+    ModelCard card = metadata.contains(kCardKey) ? from_json(metadata.at(kCardKey)) : from_lone_entries(metadata);
+    if (!absl::Base64Unescape(entry_of(metadata, kLossGraphKey), &card.loss_graph)) fail("its loss is damaged.");
+    return card;
   } catch (const std::exception& error) {
     fail("the model's card cannot be read: {} Update ortrain, or remove the model's metadata 'ortrain.*'.",
          error.what());
@@ -80,7 +87,8 @@ Metadata metadata_of(const ModelCard& card) {
   json["options"] = card.settings;
   // Empty and not absent, since saving keeps what the model came with.
   Metadata metadata = {{kCardKey, json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)},
-                       {kClassesKey, json.value("classes", "")}};
+                       {kClassesKey, json.value("classes", "")},
+                       {kLossGraphKey, absl::Base64Escape(card.loss_graph)}};
   for (const std::string name : kLoneSettings)
     metadata["ortrain." + name] = card.settings.contains(name) ? print_value(card.settings.at(name)) : "";
   return metadata;
@@ -101,7 +109,18 @@ Recipe with_card(const Recipe& recipe, const ModelCard& card) {
   Recipe all = recipe_of(recipe.command, laid_over(recipe.command, recipe.given, kept));
   const Options effects = options_of(all);
   std::erase_if(kept, [&](const auto& entry) { return !effects.find(entry.first)->has_effect(); });
-  return recipe_of(recipe.command, laid_over(recipe.command, recipe.given, kept));
+  return with_own_loss(recipe_of(recipe.command, laid_over(recipe.command, recipe.given, kept)), card);
+}
+
+Recipe with_own_loss(Recipe recipe, const ModelCard& card) {
+  Loss& loss = recipe.objective.loss;
+  loss.task = recipe.data.task ? recipe.data.task : card.task;
+  if (!loss.file.empty()) {
+    loss.own = OwnLoss::read(loss.file);
+  } else if (loss.has(LossKind::own) && !card.loss_graph.empty()) {
+    loss.own = std::make_shared<const OwnLoss>(card.loss_graph, "the model's own loss");
+  }
+  return recipe;
 }
 
 }  // namespace ortrain

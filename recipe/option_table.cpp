@@ -13,6 +13,13 @@ namespace ortrain {
 void parse_value(const std::string& word, Pin& pin) { std::tie(pin.glob, pin.device) = parse_assignment(word); }
 std::string print_value(const Pin& pin) { return pin.glob + "=" + pin.device; }
 
+void parse_value(const std::string& word, RateScale& scale) {
+  const auto [glob, factor] = parse_assignment(word);
+  scale.glob = glob;
+  parse_value(factor, scale.factor);
+}
+std::string print_value(const RateScale& scale) { return scale.glob + "=" + print_value(scale.factor); }
+
 namespace {
 
 using enum Option::Trait;
@@ -111,7 +118,11 @@ void add_preparation(Options& table, Recipe& recipe) {
 void add_targets(Options& table, Recipe& recipe) {
   const auto has_targets = [&recipe] { return recipe.command != kOptimize || !recipe.masks.empty(); };
   DataOptions& data = recipe.data;
-  table.group("Data", kScoring);
+  table.group("Data", kScoring | kNewRecipe);
+  table
+      .choice("task", "classes that exclude each other, independent labels, or values; by default found out", data.task,
+              {"classes", "labels", "values"})
+      .only_with("--targets", has_targets);
   table
       .value("classes", "LIST",
              "The mask value of each class, such as 0,127,255 or sky=#0000ff,land=*; by default found out",
@@ -127,6 +138,10 @@ void add_targets(Options& table, Recipe& recipe) {
       .flag("ignore-geometry", "Lay masks on images pixel by pixel, wherever their headers place them",
             data.ignore_geometry)
       .only_with("--targets", has_targets);
+  table.group("Data", kScoring);
+  table.value("weight-maps", "PATH", "A weight for each pixel's loss, paired by name", data.weight_maps)
+      .only_with("--targets", has_targets)
+      .with(kRead | kOfFiles);
   table.bytes("cache", "The most that decoded images may take; 0 is none", data.cache_bytes).with(kLocal);
 }
 
@@ -178,15 +193,19 @@ void add_loss(Options& table, Recipe& recipe) {
   table
       .custom(
           "loss", "SUM",
-          "bce, ce, dice, jaccard, focal, mse, l1, or a sum such as bce+0.5*dice; by default the model's own, or what "
-          "suits the targets",
-          [&loss](Word sum) { loss.terms = parse_loss(sum); },
-          [&loss] { return Options::one_word(to_string(loss.terms)); })
+          "bce, ce, dice, jaccard, focal, mse, l1, a sum such as bce+0.5*dice, or your own as FILE.onnx; by default "
+          "the "
+          "model's, or what suits the targets",
+          [&loss](Word sum) {
+            if (lower_case(sum).ends_with(".onnx")) loss.file = sum;
+            loss.terms = parse_loss(loss.file.empty() ? sum : "own");
+          },
+          [&loss] { return Options::one_word(loss.file.empty() ? to_string(loss.terms) : print_value(loss.file)); })
       .only_with("--targets", has_loss);
   table.value("class-weights", "LIST", "One a class; for one channel, background and foreground", loss.class_weights)
       .part_of("loss")
       .only_with("targets and a --loss for masks, such as bce, ce or dice",
-                 [&loss, has_loss] { return has_loss() && loss.wants_classes(); });
+                 [&loss, has_loss] { return has_loss() && loss.wants_classes() && !loss.has(LossKind::own); });
   table.value("focal-gamma", "G", "The focal loss's exponent", loss.focal_gamma)
       .part_of("loss")
       .only_with("--loss focal", [&loss, has_loss] { return has_loss() && loss.has(LossKind::focal); });
@@ -220,6 +239,18 @@ void add_optimizer(Options& table, Recipe& recipe) {
       .only_with(kElementwise, std::not_fn(is_lbfgs));
   table.group("Optimizer", kTrain | kProfile);
   table.value("accumulate", "N", "Batches whose gradients make one step", optimizer.accumulate).with(kFixed);
+  table.flag("nesterov", "Nesterov's momentum", optimizer.nesterov).only_with("--optimizer sgd", is_sgd);
+  table
+      .flag("no-bias-decay", "Spare biases and the scales of normalisations the weight decay", optimizer.decays_biases,
+            false)
+      .only_with("a --weight-decay, or --optimizer adamw",
+                 [&optimizer] { return optimizer.weight_decay.value_or(optimizer.kind == adamw) > 0; });
+  table.repeated("lr-scale", "GLOB=FACTOR", "Weights with such names learn at so much of the rate; may be repeated",
+                 optimizer.rate_scales);
+  table
+      .value("ema", "DECAY", "Validate and save a moving average of the weights, such as 0.99; 0 for none",
+             optimizer.average_decay)
+      .with(kFixed);
   table.group("Optimizer", kOptimize);
   table.value("history", "N", "Steps that lbfgs remembers, at two copies of the input each", recipe.history)
       .only_with("--optimizer lbfgs", is_lbfgs);
@@ -292,7 +323,22 @@ void add_results(Options& table, Recipe& recipe) {
           fail("--format takes png, jpg, tif, ome.tif, ome.zarr, nii or nii.gz, not '{}'.", name);
       });
   table.flag("overlay", "Also write NAME_overlay.png: the classes in colour over the image", results.overlay);
-  table.value("overlap", "SHARE", "Of neighbouring windows", results.overlap);
+  table.group("Results", kEval);
+  table.value("per-case", "FILE", "Also write each case's scores into a CSV file", results.per_case);
+}
+
+void add_usage(Options& table, Recipe& recipe) {
+  UsageOptions& usage = recipe.usage;
+  table.group(recipe.command == kTrain ? "Validation" : "Predicting", kTrain | kEval | kInfer, kFixed);
+  table.checked("window", "HxW|whole",
+                "Predict by windows; by default those of the crop, if the model takes statistics over its whole input",
+                usage.window, [](Word size) { size == "whole" ? Shape{} : parse_size(size); });
+  table.value("overlap", "SHARE", "Of neighbouring windows", usage.overlap);
+  table.group("Predicting", kEval | kInfer);
+  table.choice("tta", "flip for the mean over all mirrorings", usage.mirrors, {"none", "flip"});
+  table.repeated("ensemble", "MODEL", "Take the mean with this model too; may be repeated", usage.ensemble)
+      .with(kRead | kPath | kLocal);
+  table.flag("any-range", "Accept images far outside the range that the model was trained on", usage.any_range);
 }
 
 void add_studies(Options& table, Recipe& recipe) {
@@ -315,7 +361,7 @@ void add_studies(Options& table, Recipe& recipe) {
 
 void add_devices(Options& table, ExecutionOptions& execution) {
   PlanOptions& plan = execution.plan;
-  table.group("Devices and memory", kModelled, kOfModel);
+  table.group("Devices and memory", kModelled | kNewRecipe, kOfModel);
   table
       .value("devices", "LIST", "Such as cuda:0,cuda:1 or cpu:0,cpu:1; by default every GPU, else the CPU",
              execution.devices)
@@ -373,6 +419,19 @@ void add_new_things(Options& table, Recipe& recipe) {
   table.flag("probabilities", "End in a Sigmoid or a Softmax, and not in logits", unet.probabilities);
   table.value("seed", "N", "Of the weights", unet.seed);
 
+  table.group("Data", kNewRecipe, kRead);
+  table.value("dataset", "DIR", "In nnU-Net's layout: imagesTr, labelsTr and dataset.json", recipe.choosing.dataset)
+      .rival_of({"images", "masks"})
+      .with(kUnrecorded);
+  table.value("images", "PATH", "Or: a folder, an image or a multi-page TIFF", recipe.images);
+  table.value("masks", "PATH", "What the model should give for them, paired by name", recipe.masks).also("targets");
+  table.group("Options", kNewRecipe, kUnrecorded);
+  table.value("minutes", "N", "How long the training may take on these devices", recipe.choosing.minutes);
+  table.value("out", "DIR", "Gets network.onnx and options.toml", recipe.out).with(kRequired);
+  table.flag("overwrite", "Replace those if they exist", recipe.overwrite);
+  table.group("Options", kNewRecipe);
+  table.value("seed", "N", "Of the weights and of every random draw", recipe.load.seed);
+
   table.group("Options", kNewCells);
   table.value("out", "DIR", "Gets the folders images and masks", recipe.out).with(kRequired);
   table.flag("overwrite", "Write into them even if they exist", recipe.overwrite);
@@ -392,6 +451,7 @@ Options options_of(Recipe& recipe) {
   add_sampling(table, recipe);
   add_validation(table, recipe.validation);
   add_studies(table, recipe);
+  add_usage(table, recipe);
   add_results(table, recipe);
   add_run(table, recipe);
   add_loss(table, recipe);

@@ -19,6 +19,7 @@ enum Command : unsigned {
   kDevices = 1 << 6,
   kNewUNet = 1 << 7,
   kNewCells = 1 << 8,
+  kNewRecipe = 1 << 9,
 };
 
 struct Option {

@@ -114,7 +114,7 @@ void require_effect(Recipe recipe) {
 }
 
 std::vector<std::filesystem::path> files_read(Recipe recipe) {
-  std::vector<std::filesystem::path> files;
+  std::vector<std::filesystem::path> files = {recipe.objective.loss.file};
   const Options options = options_of(recipe);
   for (const Option& option : options.all()) {
     if (!option.is(Option::kRead)) continue;

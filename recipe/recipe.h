@@ -35,7 +35,22 @@ struct ResultOptions {
   std::string value_range;
   std::string format;  // Of the files in a folder, as an extension without its dot.
   bool overlay = false;
+  std::filesystem::path per_case;
+};
+
+// How the model predicts.
+struct UsageOptions {
+  std::string window;    // A size, "whole", or empty for as in training.
   double overlap = 0.5;  // Of neighbouring windows.
+  bool mirrors = false;
+  std::vector<std::filesystem::path> ensemble;
+  bool any_range = false;
+};
+
+// Of `new recipe`.
+struct ChoosingOptions {
+  std::filesystem::path dataset;
+  double minutes = 10;
 };
 
 // Of `profile` and `inspect`.
@@ -91,10 +106,12 @@ struct Recipe {
   bool resume = false;
   bool overwrite = false;
   bool dry_run = false;
+  UsageOptions usage;
   ResultOptions results;
   StudyOptions study;
   UNetOptions unet;
   CellOptions cells;
+  ChoosingOptions choosing;
 
   std::filesystem::path config;
   bool json = false;

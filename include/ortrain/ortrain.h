@@ -34,6 +34,7 @@ using Data = std::variant<std::filesystem::path, Array, std::vector<std::filesys
 struct Pairs {
   Data images;
   Data targets;
+  std::optional<Data> weights = std::nullopt;  // Of each pixel's loss: as the targets, with one channel.
 };
 
 // Gives the next batch, and nothing at the end of a pass. The call after that begins the next pass.

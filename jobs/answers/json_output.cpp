@@ -16,6 +16,7 @@ Json scores_json(const Scores& scores, const std::vector<std::string>& class_nam
   Json json = {{"samples", scores.samples}, {"loss", scores.loss}};
   if (scores.psnr) json["psnr"] = *scores.psnr;
   if (scores.overall) add_scores(json, *scores.overall);
+  if (scores.foreground) add_scores(json["foreground"], *scores.foreground);
   for (size_t c = 0; c < scores.classes.size(); ++c) {
     add_scores(json["classes"].emplace_back(Json{{"name", class_names.at(c)}}), scores.classes[c]);
   }

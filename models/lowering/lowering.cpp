@@ -158,6 +158,8 @@ BoundOutput Lowering::bind_output(const Port& port) {
     array.id = record.logits;
     output.head = record.head;
     output.logits = stored(graph(), array, port.to_ours);
+  } else {
+    output.has_stray_softmax = true;
   }
   return output;
 }

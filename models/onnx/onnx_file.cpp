@@ -309,11 +309,11 @@ onnx::ModelProto envelope_of(const OnnxModel& model) {
 
 }  // namespace
 
-OnnxModel read_onnx(const std::filesystem::path& file) {
-  refuse_wrong_file(file);
-  std::ifstream stream(file, std::ios::binary);
-  onnx::ModelProto proto;
-  if (!proto.ParseFromIstream(&stream) || !proto.has_graph()) {
+namespace {
+
+// `folder` is where external data lie.
+OnnxModel model_of(onnx::ModelProto& proto, bool is_parsed, const std::filesystem::path& folder) {
+  if (!is_parsed || !proto.has_graph()) {
     fail("the file is truncated or corrupt, or is not an ONNX model. Download or export it again");
   }
   inline_functions(proto);
@@ -325,11 +325,26 @@ OnnxModel read_onnx(const std::filesystem::path& file) {
   if (proto.opset_import().empty())
     fail("it names no operator set: the file is incomplete. Download or export it again");
   for (const auto& entry : proto.metadata_props()) model.metadata[entry.key()] = entry.value();
-  model.graph = read_graph(*proto.mutable_graph(), file.has_parent_path() ? file.parent_path() : ".");
+  model.graph = read_graph(*proto.mutable_graph(), folder);
   proto.clear_graph();
   proto.clear_metadata_props();
   model.remainder = proto.SerializeAsString();
   return model;
+}
+
+}  // namespace
+
+OnnxModel read_onnx(const std::filesystem::path& file) {
+  refuse_wrong_file(file);
+  std::ifstream stream(file, std::ios::binary);
+  onnx::ModelProto proto;
+  return model_of(proto, proto.ParseFromIstream(&stream), file.has_parent_path() ? file.parent_path() : ".");
+}
+
+OnnxModel parse_onnx(std::string_view bytes) {
+  onnx::ModelProto proto;
+  // No file lies below that path.
+  return model_of(proto, proto.ParseFromString(bytes), "/dev/null");
 }
 
 void write_onnx(const std::filesystem::path& file, const OnnxModel& model, const ElementSource& source,

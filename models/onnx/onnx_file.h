@@ -10,6 +10,8 @@ namespace ortrain {
 
 // With external data read and local functions inlined. Errors do not name the file.
 OnnxModel read_onnx(const std::filesystem::path& file);
+// The same from the content of a file that has no external data.
+OnnxModel parse_onnx(std::string_view bytes);
 
 // Gives the elements of the initializers that the model does not hold.
 using ElementSource = std::function<Tensor(const std::string& name)>;

@@ -67,9 +67,12 @@ def images_of(batch: Any) -> Array:
 
 def _arrays_of(batch: object) -> tuple[Array, ...]:
     if isinstance(batch, Mapping):
-        return images_of(batch), as_array(_entry(batch, _TARGET_KEYS))
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise _core.Error(f"each batch must be (images, targets) or a dict, and not this {type(batch).__name__}.")
+        weights = [as_array(batch["weight"])] if "weight" in batch else []
+        return images_of(batch), as_array(_entry(batch, _TARGET_KEYS)), *weights
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        raise _core.Error(
+            f"each batch must be (images, targets), with weights as a third item, or a dict: not a {type(batch).__name__}."
+        )
     return tuple(map(as_array, batch))
 
 
@@ -90,9 +93,11 @@ class Passes:
             yield None
 
 
-def source(images: Any, targets: Data | None) -> tuple[NativeData, ...] | Passes:
+def source(images: Any, targets: Data | None, weights: Data | None = None) -> tuple[NativeData, ...] | Passes:
     if targets is not None:
-        return native(images), native(targets)
+        return tuple(native(data) for data in (images, targets, weights) if data is not None)
     if is_whole(images):
         raise _core.Error("the targets are missing. Give images and targets, or an iterable of pairs of them.")
+    if weights is not None:
+        raise _core.Error("an iterable gives its weights as the third item of each batch.")
     return Passes(images)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _core
+from . import _core, _losses
 from ._data import Array, Batches, Data, Path, as_array, images_of, is_whole, native, paths, source
 from ._messages import in_keywords
 from ._turns import Turns
@@ -105,6 +105,17 @@ class Model:
         with self._turns:
             self._model = _core.Model(os.fspath(path), _options(options), _Listener(self._turns))
 
+    def _scored(
+        self, images: Any, targets: Data | None, options: dict[str, Any]
+    ) -> tuple[object, list[tuple[str, str]]]:
+        """The data and the options of a call that has a loss. Weights that are no path go with the data."""
+        if hasattr(options.get("loss"), "forward"):
+            options["loss"] = _losses.file_of(options["loss"], self.inspect()["outputs"][0])
+        weights = (
+            None if isinstance(options.get("weight_maps"), str | os.PathLike) else options.pop("weight_maps", None)
+        )
+        return source(images, targets, weights), _options(options)
+
     def fit(
         self,
         images: Data | Batches,
@@ -113,11 +124,12 @@ class Model:
         validation: tuple[Data, Data] | Batches | None = None,
         callbacks: Sequence[Callback] = (),
         verbose: bool = True,
-        **options: Option,
+        **options: Any,
     ) -> list[Metrics]:
         """Trains as `ortrain train` does, and gives each epoch's metrics. Nothing is written unless `out` is given.
 
         The data are paths, lists of paths, arrays, or an iterable of batches: (images, targets), or dicts.
+        `loss` may also be a PyTorch module of (output, target[, weight]).
         """
         checked = None
         if isinstance(validation, tuple) and len(validation) == 2 and is_whole(validation[0]):
@@ -126,15 +138,14 @@ class Model:
             checked = source(validation, None)
         listener = _Listener(self._turns, [_Progress(), *callbacks] if verbose else callbacks)
         with self._turns:
-            history = self._model.fit(source(images, targets), checked, _options(options), listener)
+            data, words = self._scored(images, targets, options)
+            history = self._model.fit(data, checked, words, listener)
         return [_with_counts(epoch) for epoch in history]
 
-    def evaluate(self, images: Data | Batches, targets: Data | None = None, **options: Option) -> Metrics:
+    def evaluate(self, images: Data | Batches, targets: Data | None = None, **options: Any) -> Metrics:
         """Gives samples, loss, and iou, dice, soft_iou and accuracy or else psnr."""
         with self._turns:
-            return _with_counts(
-                self._model.evaluate(source(images, targets), _options(options), _Listener(self._turns))
-            )
+            return _with_counts(self._model.evaluate(*self._scored(images, targets, options), _Listener(self._turns)))
 
     def predict(self, images: Data | Iterable[ArrayLike], **options: Option) -> Array:
         """The first output for images of one size; with `write`, its "probabilities" or "masks"."""

@@ -1,5 +1,7 @@
 """The module, and through it the public C++ interface."""
 
+import contextlib
+import os
 import signal
 import tempfile
 import threading
@@ -118,6 +120,61 @@ class ModuleTest(unittest.TestCase):
             self.model.fit(self.images, self.masks[:3])
         with self.assertRaisesRegex(ortrain.Error, "absent"):
             ortrain.load(self.folder / "absent.onnx")
+
+    def test_an_iterable_of_dicts_gets_a_folder_a_schedule_and_accumulation(self) -> None:
+        other = ortrain.load(self.file, devices="cpu:0")
+        recipe = {"optimizer": "sgd", "lr": 0.1, "epochs": 3, "schedule": "cosine", "freeze_bn": True, "verbose": False}
+        weights = np.linspace(0, 2, self.masks.size).reshape(self.masks.shape)
+        parts = [slice(0, 3), slice(3, 8)]
+        batches = [{"image": self.images[part], "mask": self.masks[part], "weight": weights[part]} for part in parts]
+        history = other.fit(batches, validation=batches, accumulate=2, out=self.folder / "run", **recipe)
+        self.assertEqual(history[-1]["step"], 3)
+        self.assertTrue((self.folder / "run" / "best.onnx").exists())
+        self.model.fit(self.images, self.masks, weight_maps=weights, batch=8, **recipe)
+        for name, values in other.weights().items():
+            np.testing.assert_allclose(values, self.model.weights()[name], atol=1e-4)
+
+    def test_after_patience_it_holds_its_best_weights(self) -> None:
+        contrary = (self.images, ~self.masks)
+        history = self.model.fit(self.images, self.masks, validation=contrary, patience=2, lr=0.1, verbose=False)
+        self.assertGreater(history[-1]["val_loss"], least := min(epoch["val_loss"] for epoch in history))
+        self.assertAlmostEqual(self.model.evaluate(*contrary)["loss"], least, places=5)
+
+    def test_another_optimiser_and_a_run_after_divergence_begin_afresh(self) -> None:
+        start, fresh = self.model.weights(), ortrain.load(self.file, devices=["cpu:0", "cpu:1"], threads=2)
+        fresh.fit(self.images, self.masks, steps=2, verbose=False)
+        for earlier in ({"optimizer": "sgd", "momentum": 0.9}, {"lr": 1e30}):
+            with contextlib.suppress(ortrain.Error):
+                self.model.fit(self.images, self.masks, steps=9, verbose=False, **earlier)
+            self.model.set_weights(start)
+            self.model.fit(self.images, self.masks, steps=2, verbose=False)
+            for name, values in fresh.weights().items():
+                np.testing.assert_array_equal(values, self.model.weights()[name])
+
+    def test_masks_lists_of_paths_inspect_and_optimize(self) -> None:
+        found = self.model.predict(self.images) > 0
+        np.testing.assert_array_equal(self.model.predict(self.images, write="masks"), 255 * found)
+        files = [self.folder / name for name in ("a.npy", "b.npy")]
+        for file, part in zip(files, np.split(self.images, 2), strict=True):
+            np.save(file, part)
+        np.testing.assert_array_equal(self.model.predict(files) > 0, found)
+        self.assertEqual(self.model.inspect()["inputs"][0]["name"], "input")
+        result = self.model.optimize(files[0], self.folder / "c.npy", targets=files[1], loss="mse", steps=2)
+        self.assertEqual(result["steps"], 2)
+
+    def test_a_forked_child_gets_an_error_and_no_hang(self) -> None:
+        self.model.predict(self.images)
+        with warnings.catch_warnings(action="ignore"):
+            child = os.fork()
+        if child == 0:
+            signal.alarm(20)
+            try:
+                self.model.predict(self.images)
+            except ortrain.Error:
+                del self.model
+                os._exit(0)
+            os._exit(1)
+        self.assertEqual(os.waitpid(child, 0)[1], 0)
 
     def test_profile(self) -> None:
         self.assertEqual(len(self.model.profile((64, 64))["devices"]), 2)

@@ -18,28 +18,28 @@ const Words kWords = {"true",  "7",      "0.375",  "24x40", "a=b",    "flip",   
                       "lbfgs", "xyz",    "a*=0.5", "0:9",   "values", "instance", "linear"};
 
 // Settings in which the option has an effect, and a value other than its default.
-std::optional<Settings> setting_of(Command command, const std::string& name) {
+std::optional<Settings> setting_of(const std::string& name) {
   const Settings enablers[] = {{},
                                {{"optimizer", {"sgd"}}, {"momentum", {"0.5"}}},
-                               {{"optimizer", {"lbfgs"}}},
                                {{"optimizer", {"adamw"}}},
                                {{"schedule", {"step"}}},
                                {{"schedule", {"plateau"}}},
                                {{"loss", {"focal"}}},
-                               {{"loss", {"focal"}}, {"targets", {"t"}}},
                                {{"crop", {"8x8"}}},
                                {{"folds", {"5"}}},
-                               {{"val-split", {"0.5"}}},
-                               {{"run", {"true"}}}};
+                               {{"val-split", {"0.5"}}}};
   for (const Settings& enabler : enablers) {
-    for (const std::string& word : kWords) {
-      Settings settings = enabler;
-      settings[name] = {word};
+    Recipe recipe = recipe_of(kTrain, enabler);
+    const Options options = options_of(recipe);
+    const Option& option = *options.find(name);
+    const Words usual = option.print();
+    for (const std::string& word : option.has_effect() ? kWords : Words{}) {
       try {
-        Settings changed = settings_of(recipe_of(command, settings));
-        if (changed[name] != settings_of(recipe_of(command, enabler))[name]) return settings;
-      } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): not a word or an enabler for this one.
+        option.parse(word);
+      } catch (const std::runtime_error&) {
+        continue;
       }
+      if (option.print() != usual) return laid_over(kTrain, {{name, {word}}}, enabler);
     }
   }
   return std::nullopt;
@@ -61,7 +61,7 @@ TEST(OptionTable, EveryOptionSurvivesWritingReadingAndResuming) {
   for (const Option& option : options.all()) {
     if (option.is(Option::kUnrecorded)) continue;
     SCOPED_TRACE(option.name);
-    const std::optional<Settings> typed = setting_of(kTrain, option.name);
+    const std::optional<Settings> typed = setting_of(option.name);
     ASSERT_TRUE(typed);
     const Settings recorded = settings_of(recipe_of(kTrain, *typed));
 
@@ -77,7 +77,8 @@ TEST(OptionTable, EveryOptionSurvivesWritingReadingAndResuming) {
 }
 
 TEST(OptionTable, RowsAreDistinctAndNameOnlyRowsThatExist) {
-  for (const Command command : {kTrain, kEval, kInfer, kOptimize, kProfile, kInspect, kNewUNet, kNewCells}) {
+  for (const Command command :
+       {kTrain, kEval, kInfer, kOptimize, kProfile, kInspect, kNewUNet, kNewCells, kNewRecipe}) {
     Recipe defaults(command);
     const Options options = options_of(defaults);
     for (const Option& option : options.all()) {

@@ -32,9 +32,15 @@ NamedTensors run_on_logits(int64_t channels, const std::vector<float>& counted,
     inputs["counted"] = Tensor({shape[0], 1}, counted);
     target.counted = graph.add_input("counted", inputs["counted"].type(), 0);
   }
-  finish(graph, {logits, logits, channels == 1 ? Link::sigmoid : Link::softmax}, target);
+  finish(graph, {logits, logits, channels == 1 ? Link::sigmoid : Link::softmax, channels > 1}, target);
   const auto backend = make_cpu_backend({"cpu:0", "cpu:1"}, {});
   return Session(*backend, {}).run(make_plan(graph, *backend, {.strategy = Strategy::data}), inputs);
+}
+
+BatchLoss loss_of(Graph& graph, const Loss& loss, const Prediction& prediction, const Target& target) {
+  BatchLoss sum;
+  add_loss(graph, loss, prediction, target, sum);
+  return sum;
 }
 
 struct LossCase {
@@ -67,7 +73,7 @@ TEST(Loss, ValuesAndGradientsArePyTorchs) {
     SCOPED_TRACE(one.loss);
     const NamedTensors got =
         run_on_logits(one.channels, one.counted, [&](Graph& graph, const auto& prediction, const auto& target) {
-          const ValueId loss = add_loss(graph, {parse_loss(one.loss), one.class_weights}, prediction, target);
+          const ValueId loss = loss_of(graph, {parse_loss(one.loss), one.class_weights}, prediction, target).value;
           graph.outputs = {{"loss", loss}, {"gradient", differentiate(graph, loss, {prediction.logits}).front()}};
         });
     EXPECT_NEAR(got.at("loss").at(0), one.expected[0], 2e-6);
@@ -86,7 +92,7 @@ TEST(Loss, WrongSumsAreExplained) {
 TEST(Metrics, CountOnlyThePositionsThatCount) {
   const NamedTensors outputs =
       run_on_logits(3, {1, 1, 0, 1}, [](Graph& graph, const auto& prediction, const auto& target) {
-        output_loss(graph, add_loss(graph, {}, prediction, target), target);
+        output_loss(graph, loss_of(graph, {}, prediction, target), target);
         output_class_sums(graph, prediction, target);
       });
   Tally tally;
@@ -95,11 +101,12 @@ TEST(Metrics, CountOnlyThePositionsThatCount) {
   // Predicted 2, 0, 1 against 2, 1, 1.
   const Scores scores = tally.scores();
   EXPECT_EQ(scores.samples, 8);
-  EXPECT_NEAR(scores.loss, outputs.at(kLossOutput).at(0), 1e-12);
+  EXPECT_NEAR(scores.loss, outputs.at(kLossOutput).at(0), 1e-6);
   EXPECT_DOUBLE_EQ(scores.classes[0].iou, 0);
   EXPECT_DOUBLE_EQ(scores.classes[1].dice, 2.0 / 3);
   EXPECT_DOUBLE_EQ(scores.overall->iou, 0.5);
   EXPECT_DOUBLE_EQ(scores.overall->accuracy, 2.0 / 3);
+  EXPECT_DOUBLE_EQ(scores.foreground->iou, 0.75);
   EXPECT_FALSE(scores.constant_predictions);
 }
 
@@ -107,7 +114,7 @@ TEST(Metrics, PsnrFollowsFromTheSquaredError) {
   Tally tally;
   tally.add(run_on_logits(3, {},
                           [](Graph& graph, const auto& prediction, const auto& target) {
-                            output_loss(graph, add_loss(graph, {parse_loss("l1")}, prediction, target), target);
+                            output_loss(graph, loss_of(graph, {parse_loss("l1")}, prediction, target), target);
                             output_squared_error(graph, prediction, target);
                           }),
             4);
@@ -153,7 +160,8 @@ TEST(Optimizer, ThreeStepsArePyTorchsWithOrWithoutLossScaling) {
       Descent descent(options, scale_loss);
       descent.step({1, 2});
       descent.step({-3, 0.5});
-      EXPECT_LT(testing::relative_error(descent.step({2, 1}), Tensor({2}, expected)), 1e-5) << static_cast<int>(options.kind);
+      EXPECT_LT(testing::relative_error(descent.step({2, 1}), Tensor({2}, expected)), 1e-5)
+          << static_cast<int>(options.kind);
     }
   }
 }

@@ -14,10 +14,7 @@ Sample at_output_scale(Sample sample, const std::vector<AxisRelation>& axes) {
   Shape extent = sample.input.extent();
   if (sample.target.extent() != extent) return sample;
   for (size_t axis = 0; axis < extent.size(); ++axis) extent[axis] = axes[axis].scaled(extent[axis]);
-  if (extent == sample.target.extent()) return sample;
-  sample.target = data::resized(sample.target, extent, data::Interpolation::nearest);
-  if (sample.weight) sample.weight = data::resized(sample.weight, extent, data::Interpolation::nearest);
-  return sample;
+  return with_target_extent(std::move(sample), extent);
 }
 
 // Whether the target lies over the whole image, as opposed to having the size of the model's output already.
@@ -58,7 +55,8 @@ Batch batch_in_frame(const SizeRules& sizes, std::vector<Sample> samples, const 
   const Sample collated = data::collate(samples, data::largest_extent(samples), target_box,
                                         sizes.model().outputs().front().example.empty());
   const std::vector<Region> boxes(samples.size(), shifted(frame.input, corner));
-  return {stack_inputs(sizes.model(), samples, shared, boxes), collated.target, collated.weight, std::ssize(samples)};
+  return {stack_inputs(sizes.model(), samples, shared, boxes), collated.target, collated.weight, std::ssize(samples),
+          collated.weight_map};
 }
 
 }  // namespace
@@ -69,14 +67,14 @@ int64_t batch_size(int64_t wanted, int64_t samples) {
 }
 
 BatchShape Batch::shape() const {
-  BatchShape shape{.has_counted = static_cast<bool>(counted)};
+  BatchShape shape{.has_counted = static_cast<bool>(counted), .has_weights = static_cast<bool>(weights), .kept = kept};
   for (const Raster& input : inputs) shape.inputs.push_back(input.shape());
   if (target) shape.target = target.shape();
   return shape;
 }
 
 RunInputs Batch::run_inputs(const Model& model) const {
-  RunInputs named{.rasters = {{kTargetInput, target}, {kCountedInput, counted}}};
+  RunInputs named{.rasters = {{kTargetInput, target}, {kCountedInput, counted}, {kWeightsInput, weights}}};
   for (size_t i = 0; i < inputs.size(); ++i) named.rasters[model.inputs()[i].name] = inputs[i];
   return named;
 }
@@ -139,24 +137,23 @@ Batch whole_batch(const SizeRules& sizes, const Examples& examples) {
   return make_batch(sizes, samples, examples.shared);
 }
 
-std::vector<Batch> make_tiled_batches(const SizeRules& sizes, const std::vector<Sample>& samples,
-                                      const SharedInputs& shared) {
+Batch make_stretched_batch(const SizeRules& sizes, const std::vector<Sample>& samples, const SharedInputs& shared) {
   const Shape extent = data::largest_extent(samples);
-  if (!sizes.maps_images() || sizes.plain_frame(extent)) return {make_batch(sizes, samples, shared)};
-  const Frame window = sizes.window();
-  const std::vector<AxisRelation> axes = sizes.relations();
-  std::vector<std::vector<int64_t>> positions(extent.size());
-  for (size_t axis = 0; axis < extent.size(); ++axis) {
-    const int64_t stride = std::max<int64_t>(window.output[axis] * axes[axis].down / axes[axis].up, 1);
-    for (int64_t at = 0; at < extent[axis]; at += stride) positions[axis].push_back(at - axes[axis].input_margin());
+  const Frame frame = sizes.covering_frame(extent).value_or(frame_to_train_in(sizes, extent));
+  const Sample collated = data::collate(samples);
+  return {stack_inputs(sizes.model(), samples, shared, std::vector(samples.size(), frame.input)),
+          collated.target,
+          collated.weight,
+          std::ssize(samples),
+          collated.weight_map,
+          frame.kept};
+}
+
+Sample with_target_extent(Sample sample, const Shape& extent) {
+  for (Raster* raster : {&sample.target, &sample.weight, &sample.weight_map}) {
+    if (*raster && raster->extent() != extent) *raster = data::resized(*raster, extent, data::Interpolation::nearest);
   }
-  std::vector<Batch> batches;
-  for (const Shape& corner : grid(positions)) {
-    batches.push_back(batch_in_frame(sizes, samples, shared, window, corner));
-    // The samples are counted once.
-    if (batches.size() > 1) batches.back().samples = 0;
-  }
-  return batches;
+  return sample;
 }
 
 }  // namespace ortrain

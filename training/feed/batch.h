@@ -15,6 +15,8 @@ struct Batch {
   data::Raster target;
   data::Raster counted;
   int64_t samples = 0;
+  data::Raster weights;
+  Region kept;  // As in BatchShape.
 
   BatchShape shape() const;
   RunInputs run_inputs(const Model& model) const;
@@ -32,8 +34,10 @@ Frame frame_to_train_in(const SizeRules& sizes, const Shape& extent);
 
 Batch make_batch(const SizeRules& sizes, const std::vector<data::Sample>& samples, const SharedInputs& shared);
 Batch whole_batch(const SizeRules& sizes, const Examples& examples);
-// One batch, or for a baked-in size one for each of the windows that tile the samples.
-std::vector<Batch> make_tiled_batches(const SizeRules& sizes, const std::vector<data::Sample>& samples,
-                                      const SharedInputs& shared);
+// Of samples whose inputs were resampled, and whose targets are as in their files.
+Batch make_stretched_batch(const SizeRules& sizes, const std::vector<data::Sample>& samples,
+                           const SharedInputs& shared);
+// The sample with its target and weights at that extent, by nearest neighbour.
+data::Sample with_target_extent(data::Sample sample, const Shape& extent);
 
 }  // namespace ortrain

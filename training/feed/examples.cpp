@@ -12,10 +12,10 @@ int64_t channels_of(const Port& port) { return port.example.size() < 2 ? 1 : por
 
 }  // namespace
 
-Head head_of(const Model& model) {
+BoundOutput first_output_of(const Model& model) {
   std::vector<Shape> shapes;
   for (const Port& port : model.inputs()) shapes.push_back(port.example);
-  return model.bind(shapes).outputs.front().head;
+  return model.bind(shapes).outputs.front();
 }
 
 data::Layout layout_of(const Port& port) {

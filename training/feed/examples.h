@@ -21,8 +21,10 @@ struct ImageOptions {
 
 struct DataOptions {
   ImageOptions images;
-  std::string classes;       // As data::ClassMap::parse() takes them. By default the model's, else surveyed.
-  std::string ignore_label;  // A list.
+  std::string classes;             // As data::ClassMap::parse() takes them. By default the model's, else surveyed.
+  std::string ignore_label;        // A list.
+  std::optional<data::Task> task;  // By default the model's, else what the targets and its head say.
+  std::filesystem::path weight_maps;
   bool skip_unpaired = false;
   bool guess_pairs = false;
   bool ignore_geometry = false;
@@ -57,8 +59,9 @@ struct OpenData {
   int64_t known_samples() const { return stream ? 0 : examples.pairs.size(); }
 };
 
-// What the model's first output ends in.
-Head head_of(const Model& model);
+// At the size of the model's example, to tell what it ends in.
+BoundOutput first_output_of(const Model& model);
+inline Head head_of(const Model& model) { return first_output_of(model).head; }
 
 data::Layout layout_of(const Port& port);
 // Of the model's first input.

@@ -13,7 +13,7 @@ constexpr size_t kMostPoints = 400;
 constexpr size_t kMostMarkers = 40;
 constexpr double kWidth = 360;
 constexpr double kHeight = 190;
-constexpr double kLeft = 48;
+constexpr double kLeft = 58;
 constexpr double kRight = kWidth - 14;
 constexpr double kTop = 8;
 constexpr double kBottom = kHeight - 34;
@@ -41,7 +41,8 @@ class Axis {
         high_ = std::max(high_, point.*coordinate);
       }
     }
-    const double rough = std::max({(high_ - low_) / 5, std::abs(high_) / 500, least_step});
+    // A constant gets coarse ticks, whose labels are short.
+    const double rough = std::max({(high_ - low_) / 5, std::abs(high_) / (high_ > low_ ? 500 : 4), least_step});
     const double power = std::pow(10, std::floor(std::log10(rough)));
     step_ = power * (rough <= power ? 1 : rough <= 2 * power ? 2 : rough <= 5 * power ? 5 : 10);
     const double spare = high_ - low_ < step_ ? step_ / 2 : 0;
@@ -92,7 +93,11 @@ std::string draw_curve(const Curve& curve, const Axis& x, const Axis& y, const s
 }  // namespace
 
 std::string line_chart(const std::string& title, const std::string& x_name, std::vector<Curve> curves) {
-  for (Curve& curve : curves) curve.points = thinned(std::move(curve.points));
+  for (size_t index = 0; index < curves.size(); ++index) {
+    Curve& curve = curves[index];
+    curve.points = thinned(std::move(curve.points));
+    if (curve.colour.empty()) curve.colour = text("hsl({} 70% 48%)", (210 + 177 * index + 41 * (index / 2)) % 360);
+  }
   std::erase_if(curves, [](const Curve& curve) { return curve.points.empty(); });
   if (curves.empty()) return "";
   const Axis x(curves, &Point::x, 1, kLeft, kRight);
@@ -100,9 +105,10 @@ std::string line_chart(const std::string& title, const std::string& x_name, std:
   std::string legend;
   std::string drawing = draw_grid(x, y, escape_html(x_name));
   for (size_t index = 0; index < curves.size(); ++index) {
-    const std::string colour = text("style=\"color:hsl({} 70% 48%)\"", (210 + 177 * index + 41 * (index / 2)) % 360);
-    if (!curves[index].name.empty()) legend += text(" <span {}>{}</span>", colour, escape_html(curves[index].name));
-    drawing += text("<g {}>{}</g>", colour, draw_curve(curves[index], x, y, escape_html(x_name)));
+    const Curve& curve = curves[index];
+    const std::string colour = text(R"(style="color:{}")", curve.colour);
+    if (!curve.name.empty()) legend += text(" <span><i {}></i>{}</span>", colour, escape_html(curve.name));
+    drawing += text("<g {}>{}</g>", colour, draw_curve(curve, x, y, escape_html(x_name)));
   }
   return text(
       R"(<figure><figcaption><b>{0}</b>{1}</figcaption><svg viewBox="0 0 {2} {3}" role="img" aria-label="{0}">{4}</svg></figure>)",

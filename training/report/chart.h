@@ -14,6 +14,7 @@ struct Point {
 struct Curve {
   std::string name;
   std::vector<Point> points;
+  std::string colour;  // In CSS. By default it follows from the curve's place.
 };
 
 // A <figure>, or nothing if no curve has a finite point. Long curves are averaged down to a few hundred points.

@@ -17,14 +17,6 @@ void add_class_scores(std::vector<Measure>& measures, const std::string& suffix,
                                    {"accuracy" + suffix, scores.accuracy}});
 }
 
-// Every name starts with a word of ours, so a spreadsheet takes none for a formula.
-std::string csv_field(const std::string& name) {
-  if (name.find_first_of(",;\"\t\r\n") == std::string::npos) return name;
-  std::string field = "\"";
-  for (const char letter : name) field.append(letter == '"' ? 2 : 1, letter);
-  return field + '"';
-}
-
 }  // namespace
 
 double images_a_second(const EpochRecord& epoch) {
@@ -35,6 +27,10 @@ std::vector<Measure> measures_of(const Scores& scores, const std::vector<std::st
   std::vector<Measure> measures = {{"loss", scores.loss}};
   if (scores.psnr) measures.push_back({"psnr", *scores.psnr});
   if (scores.overall) add_class_scores(measures, "", *scores.overall);
+  if (scores.foreground) {
+    measures.insert(measures.end(),
+                    {{"foreground_iou", scores.foreground->iou}, {"foreground_dice", scores.foreground->dice}});
+  }
   if (scores.classes.size() < 2) return measures;
   for (size_t index = 0; index < scores.classes.size(); ++index) {
     add_class_scores(measures, "/" + (index < class_names.size() ? class_names[index] : text("{}", index)),
@@ -73,6 +69,7 @@ double median(std::vector<double> values) {
 std::string format_scores(const Scores& scores) {
   std::string line = text("loss {:.4g}", scores.loss);
   if (scores.overall) line += text(", IoU {:.3f}, Dice {:.3f}", scores.overall->iou, scores.overall->dice);
+  if (scores.foreground) line += text(" (foreground {:.3f}, {:.3f})", scores.foreground->iou, scores.foreground->dice);
   if (scores.psnr) line += text(", PSNR {:.2f} dB", *scores.psnr);
   return line;
 }
@@ -85,22 +82,36 @@ std::string format_devices(const Plan& plan) {
   return plan.devices.size() > 1 ? text("{}, strategy {}", line, name_of(plan.strategy)) : line;
 }
 
-std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names) {
-  std::string table(kMetricsOpening);
+std::string csv_field(const std::string& words) {
+  if (words.find_first_of(",;\"\t\r\n") == std::string::npos) return words;
+  std::string field = "\"";
+  for (const char letter : words) field.append(letter == '"' ? 2 : 1, letter);
+  return field + '"';
+}
+
+// Every measure's name starts with a word of ours, so a spreadsheet takes none for a formula.
+std::string csv_table(std::string_view heading, const std::vector<TableRow>& rows) {
+  std::string table(heading);
   std::map<std::string, size_t> columns;
-  for (const EpochRecord& epoch : history) {
-    for (const Measure& measure : measures_of(epoch, class_names)) {
+  for (const TableRow& row : rows) {
+    for (const Measure& measure : row.measures) {
       if (columns.emplace(measure.name, columns.size()).second) table += "," + csv_field(measure.name);
     }
   }
-  for (const EpochRecord& epoch : history) {
+  for (const TableRow& row : rows) {
     std::vector<std::string> cells(columns.size());
-    for (const Measure& measure : measures_of(epoch, class_names))
-      cells[columns.at(measure.name)] = text("{:.7g}", measure.value);
-    table += text("\n{},{}", epoch.epoch, epoch.step);
+    for (const Measure& measure : row.measures) cells[columns.at(measure.name)] = text("{:.7g}", measure.value);
+    table += "\n" + row.start;
     for (const std::string& cell : cells) table += "," + cell;
   }
   return table + "\n";
+}
+
+std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names) {
+  std::vector<TableRow> rows;
+  for (const EpochRecord& epoch : history)
+    rows.push_back({text("{},{}", epoch.epoch, epoch.step), measures_of(epoch, class_names)});
+  return csv_table(kMetricsOpening, rows);
 }
 
 }  // namespace ortrain

@@ -25,7 +25,16 @@ std::string format_scores(const Scores& scores);  // "loss 0.2113, IoU 0.903, Di
 // "cpu:0 (12.0 MiB), cpu:1 (12.0 MiB), strategy data"
 std::string format_devices(const Plan& plan);
 
-// A row an epoch, and a column for every measure that any epoch has.
+// `start` is the row's first cells, as they are to be written.
+struct TableRow {
+  std::string start;
+  std::vector<Measure> measures;
+};
+
+std::string csv_field(const std::string& words);
+// A column for every measure that any row has.
+std::string csv_table(std::string_view heading, const std::vector<TableRow>& rows);
+// A row an epoch.
 std::string metrics_csv(const std::vector<EpochRecord>& history, const std::vector<std::string>& class_names);
 
 }  // namespace ortrain

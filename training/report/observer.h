@@ -43,7 +43,8 @@ struct RunStart {
   int64_t validation_samples = 0;
   bool validates = false;
   std::vector<std::string> class_names;  // One for each of Scores::classes, if the targets are masks.
-  std::string hardware;                  // The first device's model.
+  bool has_background_channel = false;
+  std::string hardware;  // The first device's model.
   Precision precision = Precision::fp32;
   Plan plan;                          // Of the largest batch.
   std::vector<EpochRecord> history;   // Of earlier sittings.

@@ -1,7 +1,11 @@
 #include "training/report/page.h"
 
-#include <algorithm>
+#include <absl/strings/escaping.h>
 
+#include <algorithm>
+#include <numeric>
+
+#include "data/cases/class_map.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
 #include "training/report/html.h"
@@ -18,7 +22,9 @@ constexpr const char* kStyle = R"(
 body{font:14px/1.45 system-ui,sans-serif;max-width:1120px;margin:0 auto;padding:20px}
 h1{font-size:22px;margin:0;overflow-wrap:anywhere}h2{font-size:16px;margin:22px 0 8px}
 p,small,th{color:var(--faint);font-weight:400}p{margin:4px 0;overflow-wrap:anywhere}small{font-size:13px}
-figure{margin:0}figcaption span{margin-left:8px;font-size:12px}
+figure{margin:0}figcaption span{margin-left:8px;font-size:12px;white-space:nowrap}
+figcaption i,td i{display:inline-block;width:10px;height:10px;margin-right:5px;border-radius:2px;background:currentColor}
+.tables{display:flex;flex-wrap:wrap;gap:0 48px}.confusion td+td,.confusion th+th{text-align:right;padding:4px 10px}
 .cards,.charts,.panels{display:grid;gap:12px}
 .cards{grid-template-columns:repeat(auto-fit,minmax(150px,1fr));margin-top:14px}
 .cards div{background:var(--soft);border-radius:6px;padding:8px 12px}.cards b{display:block;font-size:22px}
@@ -30,22 +36,17 @@ table{border-collapse:collapse;font-variant-numeric:tabular-nums}
 td,th{padding:4px 22px 4px 0;text-align:left;border-bottom:1px solid var(--soft)}meter{width:140px}
 )";
 
-std::string base64(std::string_view bytes) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string digits;
-  for (size_t at = 0; at < bytes.size(); at += 3) {
-    const std::string_view group = bytes.substr(at, 3);
-    uint32_t bits = 0;
-    for (size_t i = 0; i < group.size(); ++i) bits |= static_cast<uint8_t>(group[i]) << (16 - 8 * i);
-    for (size_t i = 0; i < 4; ++i) digits += i <= group.size() ? kDigits[bits >> (18 - 6 * i) & 63] : '=';
-  }
-  return digits;
-}
-
 // The epoch of best.onnx, or with no validation the last.
 const EpochRecord& leading_epoch(const std::vector<EpochRecord>& history) {
   const auto best = std::ranges::find(history.rbegin(), history.rend(), true, &EpochRecord::best);
   return best == history.rend() ? history.back() : *best;
+}
+
+// That of the channel's class in the pictures. The background, which is black there, is grey.
+std::string colour_of(const RunStart& run, size_t channel) {
+  const int index = static_cast<int>(channel) + (run.has_background_channel ? 0 : 1);
+  const data::Colour colour = index == 0 ? data::Colour{128, 128, 128} : data::class_colour(index);
+  return text("#{:02x}{:02x}{:02x}", colour[0], colour[1], colour[2]);
 }
 
 std::string heading(const RunView& view) {
@@ -70,6 +71,7 @@ std::string cards(const std::vector<EpochRecord>& history) {
   add(part + " loss", text("{:.4g}", scores.loss));
   if (scores.overall) add(part + " IoU", text("{:.3f}", scores.overall->iou));
   if (scores.overall) add(part + " Dice", text("{:.3f}", scores.overall->dice));
+  if (scores.foreground) add("Foreground Dice", text("{:.3f}", scores.foreground->dice));
   if (scores.psnr) add(part + " PSNR", text("{:.2f} dB", *scores.psnr));
   add("Images a second", text("{:.1f}", images_a_second(history.back())));
   return text(R"(<div class="cards">{}</div>)", html);
@@ -86,9 +88,9 @@ std::string charts(const RunView& view) {
   };
   std::vector<Curve> by_class;
   const std::string part = view.run.validates ? "val" : "train";
-  for (const std::string& name : view.run.class_names) {
-    if (view.run.class_names.size() <= kMostClassCurves) by_class.push_back({name, series[part + "_iou/" + name]});
-  }
+  const std::vector<std::string>& names = view.run.class_names;
+  for (size_t c = 0; c < names.size() && names.size() <= kMostClassCurves; ++c)
+    by_class.push_back({names[c], series[part + "_iou/" + names[c]], colour_of(view.run, c)});
   return R"(<h2>Curves</h2><div class="charts">)" + both("Loss", "loss") + both("IoU", "iou") + both("Dice", "dice") +
          both("PSNR", "psnr") + line_chart("IoU by class", "epoch", by_class) +
          line_chart("Loss of each step", "step", {{"", view.step_losses}}) +
@@ -104,7 +106,7 @@ std::string pictures(const RunView& view) {
     html += text(R"(<p>{}</p><div class="panels">)", escape_html(preview.name));
     for (const auto& [title, png] : preview.panels) {
       html += text(R"(<figure><img alt="{0}" src="data:image/png;base64,{1}"><figcaption>{0}</figcaption></figure>)",
-                   title, base64(png));
+                   title, absl::Base64Escape(png));
     }
     html += "</div>";
   }
@@ -119,10 +121,45 @@ std::string class_table(const RunStart& run) {
       text("<h2>Classes after epoch {}</h2><table><tr><th>Class<th>IoU<th>Soft IoU<th>Dice<th>Accuracy", epoch.epoch);
   for (size_t index = 0; index < classes.size(); ++index) {
     const ClassScores& scores = classes[index];
-    html += text("<tr><td>{}<td>{:.3f}<td>{:.3f}<td>{:.3f}<td>{:.3f}", escape_html(run.class_names[index]), scores.iou,
-                 scores.soft_iou, scores.dice, scores.accuracy);
+    html += text(R"(<tr><td><i style="color:{}"></i>{}<td>{:.3f}<td>{:.3f}<td>{:.3f}<td>{:.3f})", colour_of(run, index),
+                 escape_html(run.class_names[index]), scores.iou, scores.soft_iou, scores.dice, scores.accuracy);
   }
   return html + "</table>";
+}
+
+// Each row is shaded by its own shares, so that small classes show as well as large ones.
+std::string confusion_table(const Scores& scores, std::vector<std::string> names) {
+  if (names.size() == 1) names.insert(names.begin(), "background");
+  if (scores.confusion.empty() || scores.confusion.size() != names.size()) return "";
+  std::string html = R"(<h2>Confusion</h2><table class="confusion"><tr><th>Truth \ taken for)";
+  for (const std::string& name : names) html += "<th>" + escape_html(name);
+  for (size_t actual = 0; actual < names.size(); ++actual) {
+    const std::vector<double>& row = scores.confusion[actual];
+    const double total = std::max(std::accumulate(row.begin(), row.end(), 0.0), 1.0);
+    html += "<tr><td>" + escape_html(names[actual]);
+    for (const double count : row) {
+      html += text(R"html(<td style="background:rgb(60 130 220/{:.2f})" title="{:.0f} pixels">{:.1f}%)html",
+                   0.7 * count / total, count, 100 * count / total);
+    }
+  }
+  return html + "</table>";
+}
+
+std::string worst_table(const Scores& scores) {
+  if (scores.worst.size() < 2) return "";
+  std::string html = text("<h2>Worst cases</h2><table><tr><th>Case<th>{}", scores.psnr ? "PSNR" : "Dice");
+  for (const auto& [name, score] : scores.worst) html += text("<tr><td>{}<td>{:.3f}", escape_html(name), score);
+  return html + "</table>";
+}
+
+std::string score_tables(const RunStart& run) {
+  const EpochRecord& epoch = leading_epoch(run.history);
+  const Scores scores = epoch.validation.value_or(epoch.training);
+  std::string html;
+  for (const std::string& table : {class_table(run), confusion_table(scores, run.class_names), worst_table(scores)}) {
+    if (!table.empty()) html += "<div>" + table + "</div>";
+  }
+  return R"(<div class="tables">)" + html + "</div>";
 }
 
 std::string device_table(const RunStart& run) {
@@ -152,7 +189,7 @@ std::string report_page(const RunView& view) {
              kReportOpening, view.ended ? "" : R"(<meta http-equiv="refresh" content="15">)", escape_html(view.title),
              kStyle) +
          heading(view) + (has_epochs ? cards(view.run.history) : "") + charts(view) + pictures(view) +
-         (has_epochs ? class_table(view.run) : "") + device_table(view.run) + "</body></html>\n";
+         (has_epochs ? score_tables(view.run) : "") + device_table(view.run) + "</body></html>\n";
 }
 
 }  // namespace ortrain

@@ -37,9 +37,7 @@ std::string describe_graph(const Model& model) {
     }
   }
   for (const Port& output : model.outputs()) words += " " + output.name;
-  uint64_t digest = 0;
-  for (const char letter : words) digest = subkey(digest, static_cast<uint8_t>(letter));
-  return text("one of {} nodes (digest {:016x})", model.imported().nodes.size(), digest);
+  return text("one of {} nodes ({})", model.imported().nodes.size(), digest_of(words));
 }
 
 // Names are for people, and may change.
@@ -51,6 +49,12 @@ std::string describe_classes(const data::Dataset& pairs) {
 }
 
 }  // namespace
+
+std::string digest_of(std::string_view bytes) {
+  uint64_t digest = 0;
+  for (const char letter : bytes) digest = subkey(digest, static_cast<uint8_t>(letter));
+  return text("digest {:016x}", digest);
+}
 
 Facts facts_of(const Model& model, const OpenData& training, const std::optional<OpenData>& validation, int64_t batch) {
   Facts facts = {{kGraphFact, describe_graph(model)}, {kClassesFact, describe_classes(training.examples.pairs)}};

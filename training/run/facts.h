@@ -15,6 +15,8 @@ inline constexpr const char* kValidationSamplesFact = "the number of validation 
 inline constexpr const char* kBatchFact = "--batch";
 inline constexpr const char* kClassesFact = "the map of --classes and --ignore-label";
 
+// The same in every release.
+std::string digest_of(std::string_view bytes);
 Facts facts_of(const Model& model, const OpenData& training, const std::optional<OpenData>& validation, int64_t batch);
 
 }  // namespace ortrain

@@ -63,6 +63,7 @@ class Fields {
     field("loss", scores.loss);
     field("classes", scores.classes);
     field("overall", scores.overall);
+    field("foreground", scores.foreground);
     field("psnr", scores.psnr);
     field("constant_predictions", scores.constant_predictions);
   }

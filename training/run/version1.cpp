@@ -111,6 +111,7 @@ SavedRun migrated_from_version1(Checkpoint checkpoint, Settings options) {
   // Files were paired, laid over each other, split and cropped with no questions asked.
   for (const char* name : {"guess-pairs", "ignore-geometry", "sample-unlabelled"}) run.recipe[name] = {"true"};
   if (run.recipe.contains("val-split")) run.recipe["split-pages"] = {"true"};
+  run.recipe["window"] = {"whole"};
   keep_arrays_as_they_were(run.recipe);
   for (const char* name : {kGraphFact, kTrainingSamplesFact, kValidationSamplesFact, kBatchFact, kClassesFact})
     run.facts[name] = texts[name];

@@ -7,11 +7,12 @@
 #include "ops/reduce.h"
 #include "runtime/error.h"
 #include "runtime/words.h"
+#include "training/step/own_loss.h"
 
 namespace ortrain {
 namespace {
 
-constexpr std::array<std::string_view, 7> kNames = {"bce", "ce", "dice", "jaccard", "focal", "mse", "l1"};
+constexpr std::array<std::string_view, 8> kNames = {"bce", "ce", "dice", "jaccard", "focal", "mse", "l1", "own"};
 
 LossTerm parse_term(std::string_view term) {
   LossTerm result;
@@ -24,21 +25,22 @@ LossTerm parse_term(std::string_view term) {
   }
   const auto* name = std::ranges::find(kNames, term);
   if (name == kNames.end()) {
-    fail("there is no loss '{}'. Use bce, ce, dice, jaccard, focal, mse, l1, or a sum such as bce+0.5*dice.", term);
+    fail(
+        "there is no loss '{}'. Use bce, ce, dice, jaccard, focal, mse, l1, a sum such as bce+0.5*dice, or a .onnx "
+        "file.",
+        term);
   }
   result.kind = static_cast<LossKind>(name - kNames.begin());
   return result;
 }
 
-// A batch in which nothing counts has a loss of zero.
-ValueId ratio(Graph& graph, ValueId sum, ValueId count, double factor = 1) {
-  return map(graph, {sum, count}, [&](Scalars x) { return x[0] / maximum(x[1] * factor, 1e-12); });
-}
-
 class LossBuilder {
  public:
-  LossBuilder(Graph& graph, const Loss& loss, const Prediction& prediction, const Target& target)
-      : graph_(graph), loss_(loss), prediction_(prediction), target_(target) {
+  LossBuilder(Graph& graph, const Loss& loss, const Prediction& prediction, const Target& target,
+              const std::vector<int>& to_users)
+      : graph_(graph), loss_(loss), prediction_(prediction), target_(target), weighted_(target), to_users_(to_users) {
+    if (target.weights != kNoValue)
+      weighted_.counted = target.counted == kNoValue ? target.weights : multiply(graph, target.counted, target.weights);
     const int64_t classes = std::max<int64_t>(channels(), 2);
     if (!loss.class_weights.empty() && !loss.wants_classes())
       fail("--class-weights is for classes, and the loss {} has none. Leave it out.", to_string(loss.terms));
@@ -53,7 +55,7 @@ class LossBuilder {
     if (!(loss.focal_gamma >= 0)) fail("--focal-gamma may not be negative.");
   }
 
-  ValueId term(LossKind kind) {
+  Fraction term(LossKind kind) {
     switch (kind) {
       case LossKind::bce:
         return binary_entropy(0);
@@ -68,6 +70,8 @@ class LossBuilder {
         return overlap(kind);
       case LossKind::mse:
         return mean_of({prediction_.values, target_.values}, [](Scalars x) { return (x[0] - x[1]) * (x[0] - x[1]); });
+      case LossKind::own:
+        return own();
       case LossKind::l1:
         break;
     }
@@ -86,11 +90,11 @@ class LossBuilder {
   ValueId weights() { return graph_.add_constant(Tensor({channels()}, channel_weights())); }
 
   ValueId total(std::vector<ValueId> inputs, const std::function<Scalar(Scalars)>& formula) {
-    return sum_all(graph_, sum_by_class(graph_, target_, std::move(inputs), formula));
+    return sum_all(graph_, sum_by_class(graph_, weighted_, std::move(inputs), formula));
   }
 
-  ValueId mean_of(std::vector<ValueId> inputs, const std::function<Scalar(Scalars)>& formula) {
-    return ratio(graph_, total(std::move(inputs), formula), count_positions(graph_, target_), channels());
+  Fraction mean_of(std::vector<ValueId> inputs, const std::function<Scalar(Scalars)>& formula) {
+    return {scale(graph_, total(std::move(inputs), formula), 1.0 / channels()), count_positions(graph_, target_)};
   }
 
   // Scales an entropy down where the prediction misses by little. The floor keeps the power's gradient finite.
@@ -108,7 +112,7 @@ class LossBuilder {
     });
   }
 
-  ValueId binary_entropy(double gamma) {
+  Fraction binary_entropy(double gamma) {
     const double background = channels() == 1 && !loss_.class_weights.empty() ? loss_.class_weights.front() : 1;
     if (gamma == 0 && loss_.class_weights.empty()) {
       return mean_of({binary_logits(), target_.values},
@@ -123,32 +127,41 @@ class LossBuilder {
     });
   }
 
-  ValueId categorical_entropy(double gamma) {
+  Fraction categorical_entropy(double gamma) {
     const ValueId normalizer = log_sum_exp(graph_, prediction_.logits, {class_axis()});
     const ValueId sum = total({prediction_.logits, normalizer, target_.values, weights()}, [&](Scalars x) {
       return focus(x[3] * x[2] * (x[1] - x[0]), 1 - (x[0] - x[1]).apply(Opcode::exp), gamma);
     });
-    if (loss_.class_weights.empty()) return ratio(graph_, sum, count_positions(graph_, target_));
-    return ratio(graph_, sum, total({target_.values, weights()}, [](Scalars x) { return x[0] * x[1]; }));
+    if (loss_.class_weights.empty()) return {sum, count_positions(graph_, target_)};
+    const auto product = [](Scalars x) { return x[0] * x[1]; };
+    return {sum, sum_all(graph_, sum_by_class(graph_, target_, {target_.values, weights()}, product))};
   }
 
-  ValueId overlap(LossKind kind) {
+  // It is taken for a mean over the positions.
+  Fraction own() {
+    if (!loss_.own) fail("this model has no loss of its own. Give the file, as in --loss my_loss.onnx.");
+    const ValueId loss = loss_.own->add_to(graph_, prediction_.values, target_.values, weighted_.counted, to_users_);
+    const ValueId positions = count_positions(graph_, target_);
+    return {multiply(graph_, loss, positions), positions};
+  }
+
+  // 1 - (2 common + 1) / (both + 1) and 1 - (common + 1) / (both - common + 1) have one numerator.
+  Fraction overlap(LossKind kind) {
     const std::vector<ValueId> pair = {probabilities(graph_, prediction_), target_.values};
-    const ValueId common = sum_by_class(graph_, target_, pair, [](Scalars x) { return x[0] * x[1]; });
-    const ValueId both = sum_by_class(graph_, target_, pair, [](Scalars x) { return x[0] + x[1]; });
+    const ValueId common = sum_by_class(graph_, weighted_, pair, [](Scalars x) { return x[0] * x[1]; });
+    const ValueId both = sum_by_class(graph_, weighted_, pair, [](Scalars x) { return x[0] + x[1]; });
     const std::vector<float> shares = channel_weights();
     const double sum = std::accumulate(shares.begin(), shares.end(), 0.0);
-    return sum_all(graph_, map(graph_, {common, both, weights()}, [&](Scalars x) {
-                     const Scalar score =
-                         kind == LossKind::dice ? (2 * x[0] + 1) / (x[1] + 1) : (x[0] + 1) / (x[1] - x[0] + 1);
-                     return (1 - score) * x[2] / sum;
-                   }));
+    return {map(graph_, {common, both, weights()}, [&](Scalars x) { return (x[1] - 2 * x[0]) * x[2] / sum; }),
+            kind == LossKind::dice ? both : map(graph_, {common, both}, [](Scalars x) { return x[1] - x[0]; }), true};
   }
 
   Graph& graph_;
   const Loss& loss_;
   Prediction prediction_;
   Target target_;
+  Target weighted_;  // Whose positions count as much as their weights say.
+  const std::vector<int>& to_users_;
 };
 
 }  // namespace
@@ -157,13 +170,14 @@ bool Loss::has(LossKind kind) const { return std::ranges::count(terms, kind, &Lo
 
 std::vector<LossTerm> Loss::terms_for(int64_t channels) const {
   if (!terms.empty()) return terms;
-  return {{channels == 1 ? LossKind::bce : LossKind::ce}};
+  if (task == data::Task::values) return {{LossKind::mse}};
+  return {{channels == 1 || task == data::Task::labels ? LossKind::bce : LossKind::ce}};
 }
 
 bool Loss::wants_classes() const {
-  return terms.empty() || std::ranges::any_of(terms, [](const LossTerm& term) {
-           return term.kind != LossKind::mse && term.kind != LossKind::l1;
-         });
+  if (terms.empty() || has(LossKind::own)) return task != data::Task::values;
+  return std::ranges::any_of(
+      terms, [](const LossTerm& term) { return term.kind != LossKind::mse && term.kind != LossKind::l1; });
 }
 
 std::vector<LossTerm> parse_loss(std::string_view sum) {
@@ -204,25 +218,35 @@ ValueId count_positions(Graph& graph, const Target& target) {
 }
 
 ValueId sum_by_class(Graph& graph, const Target& target, std::vector<ValueId> inputs,
-                     const std::function<Scalar(Scalars)>& formula) {
+                     const std::function<Scalar(Scalars)>& formula, bool by_sample) {
   const bool masked = target.counted != kNoValue;
   if (masked) inputs.push_back(target.counted);
   const ValueId terms = map(graph, inputs, [&](Scalars x) { return masked ? formula(x) * x.back() : formula(x); });
   std::vector<int> positions(graph.shape(terms).size() - 1);
   std::iota(positions.begin(), positions.end(), 0);
+  if (by_sample) positions.erase(positions.begin());
   return reduce(graph, terms, Combiner::sum, positions);
 }
 
-ValueId add_loss(Graph& graph, const Loss& loss, const Prediction& prediction, const Target& target) {
-  const std::vector<LossTerm> terms = loss.terms_for(graph.shape(prediction.values).back());
-  LossBuilder builder(graph, loss, prediction, target);
-  ValueId sum = kNoValue;
-  for (const LossTerm& term : terms) {
-    ValueId value = builder.term(term.kind);
-    if (term.weight != 1) value = scale(graph, value, term.weight);
-    sum = sum == kNoValue ? value : add(graph, sum, value);
+void add_loss(Graph& graph, const Loss& loss, const Prediction& prediction, const Target& target, BatchLoss& sum,
+              double weight, const std::vector<int>& to_users) {
+  const Shape shape = graph.shape(prediction.values);
+  LossBuilder builder(graph, loss, prediction, target, to_users);
+  ValueId averaged_over = kNoValue;
+  for (const LossTerm& term : loss.terms_for(shape.back())) {
+    Fraction part = builder.term(term.kind);
+    if (term.weight * weight != 1) part.numerator = scale(graph, part.numerator, term.weight * weight);
+    // A batch in which nothing counts has a loss of zero.
+    const ValueId value = sum_all(graph, map(graph, {part.numerator, part.denominator}, [&](Scalars x) {
+                                    return x[0] / (part.is_smoothed ? x[1] + 1 : maximum(x[1], 1e-12));
+                                  }));
+    sum.value = sum.value == kNoValue ? value : add(graph, sum.value, value);
+    sum.fractions.push_back(part);
+    if (averaged_over == kNoValue && !part.is_smoothed) averaged_over = part.denominator;
   }
-  return sum;
+  if (sum.mass != kNoValue) return;
+  if (averaged_over == kNoValue) averaged_over = count_positions(graph, target);
+  sum.mass = scale(graph, averaged_over, static_cast<double>(shape.back()) / element_count(shape));
 }
 
 }  // namespace ortrain

@@ -7,6 +7,7 @@
 #include "ops/reduce.h"
 #include "ops/update.h"
 #include "runtime/error.h"
+#include "runtime/units.h"
 
 namespace ortrain {
 namespace {
@@ -23,6 +24,7 @@ struct Trained {
   ValueId weight = kNoValue;
   ValueId gradient = kNoValue;
   std::string layer;
+  bool is_offset_or_scale = false;
 };
 
 // A variable of the weight's type that lives where the weight does.
@@ -31,14 +33,20 @@ ValueId add_slot(Graph& graph, ValueId weight, const std::string& role) {
   return graph.add_variable(text("{}/{}", value.name, role), value.type, value.group);
 }
 
-void accumulate(Graph& graph, std::vector<Trained>& trained) {
+// Gives the sum of the step's shares so far.
+ValueId accumulate(Graph& graph, std::vector<Trained>& trained, ValueId share) {
   const ValueId begins = graph.add_input(kBeginsStep, {});
+  const auto add_up = [&](ValueId sum, ValueId part) {
+    const ValueId next = map(graph, {begins, sum, part}, [](Scalars x) { return x[0].select(x[2], x[1] + x[2]); });
+    graph.assignments.push_back({sum, next});
+    return next;
+  };
   for (Trained& one : trained) {
     graph.layer = one.layer;
-    const ValueId sum = add_slot(graph, one.weight, kGradientSumSlot);
-    one.gradient = map(graph, {begins, sum, one.gradient}, [](Scalars x) { return x[0].select(x[2], x[1] + x[2]); });
-    graph.assignments.push_back({sum, one.gradient});
+    one.gradient = add_up(add_slot(graph, one.weight, kGradientSumSlot), one.gradient);
   }
+  graph.layer = "optimizer";
+  return add_up(graph.add_variable("optimizer/share_sum", {}), share);
 }
 
 ValueId gradient_norm(Graph& graph, const std::vector<Trained>& trained) {
@@ -96,15 +104,76 @@ ValueId count_update(Graph& graph, ValueId gradient_scale) {
   return next;
 }
 
-void add_update(Graph& graph, const UpdateRule& rule, std::vector<ValueId> inputs, const Trained& one) {
-  graph.layer = one.layer;
-  std::vector<ValueId> state = {one.weight};
-  if (rule.slots() > 0) state.push_back(add_slot(graph, one.weight, "first_moment"));
-  if (rule.slots() > 1) state.push_back(add_slot(graph, one.weight, "second_moment"));
-  inputs.push_back(one.gradient);
-  inputs.insert(inputs.end(), state.begin(), state.end());
-  const std::vector<ValueId> next = graph.add_node(std::make_shared<const Update>(rule), std::move(inputs));
-  for (size_t i = 0; i < state.size(); ++i) graph.assignments.push_back({state[i], next[i]});
+// Adds each weight's update. Its scalars are those of the op Update.
+class Updater {
+ public:
+  Updater(Graph& graph, const OptimizerOptions& options, ValueId gradient_scale)
+      : graph_(graph),
+        options_(options),
+        rates_{{1, graph.add_input(kLearningRate, {})}},
+        gradient_scale_(gradient_scale),
+        updates_(count_update(graph, gradient_scale)) {}
+
+  void add(const Trained& one) {
+    graph_.layer = "optimizer";
+    const ValueId rate = rate_for(graph_.values[one.weight].name);
+    graph_.layer = one.layer;
+    UpdateRule rule = rule_of(options_);
+    if (!options_.decays_biases && one.is_offset_or_scale) rule.weight_decay = rule.decoupled_weight_decay = 0;
+    std::vector<ValueId> state = {one.weight};
+    if (rule.slots() > 0) state.push_back(add_slot(graph_, one.weight, "first_moment"));
+    if (rule.slots() > 1) state.push_back(add_slot(graph_, one.weight, "second_moment"));
+    // Taken before the update, which may then overwrite the weight.
+    const ValueId offset = options_.average_decay > 0 ? add_slot(graph_, one.weight, kAverageSlot) : kNoValue;
+    const ValueId average = offset != kNoValue ? ortrain::add(graph_, offset, one.weight) : kNoValue;
+
+    std::vector<ValueId> inputs = {rate, gradient_scale_, updates_, one.gradient};
+    inputs.insert(inputs.end(), state.begin(), state.end());
+    const std::vector<ValueId> next = options_.nesterov ? nesterov(rule, std::move(inputs))
+                                                        : graph_.add_node(std::make_shared<const Update>(rule), inputs);
+    for (size_t i = 0; i < state.size(); ++i) graph_.assignments.push_back({state[i], next[i]});
+    if (offset == kNoValue) return;
+    // As in PyTorch, the average begins with the weights after the first update.
+    graph_.assignments.push_back(
+        {offset, map(graph_, {offset, average, next[0], gradient_scale_, updates_}, [&](Scalars x) {
+           return (0 < x[3]).select((1 < x[4]) * options_.average_decay * (x[1] - x[2]), x[0]);
+         })});
+  }
+
+ private:
+  ValueId rate_for(const std::string& weight) {
+    double factor = 1;
+    for (const RateScale& scale : options_.rate_scales) {
+      if (matches_glob(scale.glob, weight)) factor = scale.factor;
+    }
+    if (!rates_.contains(factor)) rates_[factor] = scale(graph_, rates_.at(1), factor);
+    return rates_.at(factor);
+  }
+
+  std::vector<ValueId> nesterov(const UpdateRule& rule, std::vector<ValueId> inputs) {
+    inputs.erase(inputs.begin() + 2);  // The count of updates, which would make it float64.
+    return map_many(graph_, inputs, {DType::f32, DType::f32}, [&](Scalars x) {
+      const Scalar direction = x[2] * x[1] + rule.weight_decay * x[3];
+      const Scalar velocity = rule.beta1 * x[4] + direction;
+      const Scalar applies = 0 < x[1];
+      return std::vector{applies.select(x[3] - x[0] * (direction + rule.beta1 * velocity), x[3]),
+                         applies.select(velocity, x[4])};
+    });
+  }
+
+  Graph& graph_;
+  const OptimizerOptions& options_;
+  std::map<double, ValueId> rates_;  // By factor.
+  ValueId gradient_scale_;
+  ValueId updates_;
+};
+
+// A vector, or one with further axes of extent 1 that is no kernel.
+bool is_offset_or_scale(const Graph& graph, const Uses& uses, ValueId weight) {
+  const Shape shape = graph.shape(weight);
+  const auto is_cheap = [&](int node) { return graph.nodes[node].op->is_cheap(); };
+  return shape.size() <= 1 ||
+         (element_count(shape) == std::ranges::max(shape) && std::ranges::all_of(uses.consumers[weight], is_cheap));
 }
 
 std::vector<Trained> backward_pass(Graph& graph, ValueId loss, const std::vector<ValueId>& weights, ValueId seed) {
@@ -114,7 +183,8 @@ std::vector<Trained> backward_pass(Graph& graph, ValueId loss, const std::vector
   // The last layers' gradients are ready first.
   for (size_t i = weights.size(); i-- > 0;) {
     if (gradients[i] == kNoValue) continue;
-    trained.push_back({weights[i], gradients[i], graph.nodes[uses.consumers[weights[i]].front()].layer});
+    trained.push_back({weights[i], gradients[i], graph.nodes[uses.consumers[weights[i]].front()].layer,
+                       is_offset_or_scale(graph, uses, weights[i])});
   }
   return trained;
 }
@@ -130,6 +200,11 @@ void validate(const OptimizerOptions& options) {
   require_fraction("--beta2", options.beta2);
   if (options.momentum != 0 && options.kind != OptimizerKind::sgd) {
     fail("--momentum is for --optimizer sgd. Adam's counterpart is --beta1.");
+  }
+  require_fraction("--ema", options.average_decay);
+  if (options.nesterov && options.momentum == 0) fail("--nesterov needs a --momentum, such as 0.9.");
+  for (const RateScale& scale : options.rate_scales) {
+    if (!(scale.factor >= 0)) fail("the factor in --lr-scale {}={} may not be negative.", scale.glob, scale.factor);
   }
   if (!(options.epsilon > 0)) fail("--epsilon must be positive.");
   if (!(options.weight_decay.value_or(0) >= 0)) fail("--weight-decay may not be negative.");
@@ -162,12 +237,18 @@ NamedTensors OptimizerControls::inputs() const {
 }
 
 size_t add_optimizer(Graph& graph, ValueId loss, const std::vector<ValueId>& weights, const OptimizerOptions& options,
-                     bool scale_loss) {
+                     bool scale_loss, ValueId mass) {
   check(options.kind != OptimizerKind::lbfgs, "L-BFGS is no element-wise rule");
   const bool accumulates = options.accumulate > 1;
   graph.layer = "optimizer";
+  for (const RateScale& scale : options.rate_scales) {
+    if (std::ranges::none_of(weights, [&](ValueId id) { return matches_glob(scale.glob, graph.values[id].name); }))
+      fail("--lr-scale: no weight that trains is named like '{}'. `ortrain inspect` lists the names.", scale.glob);
+  }
   std::optional<LossScale> loss_scale;
-  ValueId seed = accumulates ? graph.add_input(kShare, {}) : kNoValue;
+  ValueId share = accumulates ? graph.add_input(kShare, {}) : kNoValue;
+  if (accumulates && mass != kNoValue) share = multiply(graph, share, mass);
+  ValueId seed = share;
   if (scale_loss) {
     loss_scale.emplace(graph);
     seed = accumulates ? multiply(graph, seed, loss_scale->factor()) : loss_scale->factor();
@@ -176,17 +257,16 @@ size_t add_optimizer(Graph& graph, ValueId loss, const std::vector<ValueId>& wei
   if (trained.empty()) return 0;
 
   graph.phase = Phase::update;
-  if (accumulates) accumulate(graph, trained);
+  const ValueId shares = accumulates ? accumulate(graph, trained, share) : kNoValue;
   graph.layer = "optimizer";
   ValueId gradient_scale = accumulates ? graph.add_input(kEndsStep, {}) : graph.add_constant(Tensor::filled({}, 1));
-  if (scale_loss || options.clip_norm > 0) {
-    const ValueId norm = gradient_norm(graph, trained);
-    if (loss_scale) gradient_scale = loss_scale->adapt(graph, norm, gradient_scale);
-    if (options.clip_norm > 0) gradient_scale = clipped(graph, gradient_scale, norm, options.clip_norm);
-  }
-  const std::vector<ValueId> scalars = {graph.add_input(kLearningRate, {}), gradient_scale,
-                                        count_update(graph, gradient_scale)};
-  for (const Trained& one : trained) add_update(graph, rule_of(options), scalars, one);
+  const ValueId norm = scale_loss || options.clip_norm > 0 ? gradient_norm(graph, trained) : kNoValue;
+  if (loss_scale) gradient_scale = loss_scale->adapt(graph, norm, gradient_scale);
+  if (accumulates)
+    gradient_scale = map(graph, {gradient_scale, shares}, [](Scalars x) { return x[0] / maximum(x[1], 1e-12); });
+  if (options.clip_norm > 0) gradient_scale = clipped(graph, gradient_scale, norm, options.clip_norm);
+  Updater updater(graph, options, gradient_scale);
+  for (const Trained& one : trained) updater.add(one);
   return trained.size();
 }
 

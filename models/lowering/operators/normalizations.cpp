@@ -35,7 +35,10 @@ Arrays batch_norm(Call& call) {
   const ValueId input = channels_last(call.graph, x);
   MeanAndVariance statistics{operand(3), operand(4)};
   Lowering& lowering = call.lowering;
-  if (lowering.mode().batch_statistics && lowering.may_move(call.input(3)) && lowering.may_move(call.input(4))) {
+  // One value a channel has no variance, as after global pooling in a batch of one.
+  const bool has_batch = element_count(x.shape) > channels;
+  if (has_batch && lowering.mode().batch_statistics && lowering.may_move(call.input(3)) &&
+      lowering.may_move(call.input(4))) {
     statistics = mean_and_variance(call.graph, input, Statistics::per_channel);
     const float momentum = call.node.real("momentum", 0.9F);
     lowering.move_statistic(call.input(3), statistics.mean, momentum);
