@@ -142,9 +142,10 @@ class Trainer : TrainingParts {
       Tensor& key = inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);
       key.integers()[0] =
           std::bit_cast<int64_t>(subkey(subkey(recipe.load.seed, kDropoutStream), step.first_number + i));
-      in_flight_.push_back(
-          {engine.start(steps.get(batch.shape()), std::move(inputs)), place, batch.samples, controls, started});
-      retire_all_but(1);
+      const Step planned = steps.get(batch.shape());
+      in_flight_.push_back({engine.start(planned, std::move(inputs)), place, batch.samples, controls, started});
+      // A run in tiles is over by now.
+      retire_all_but(planned.plan.devices.front().tiles > 0 ? 0 : 1);
     }
   }
 
