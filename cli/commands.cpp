@@ -35,6 +35,10 @@ constexpr CommandHelp kCommands[] = {
   ortrain inspect unet.onnx --dot training | dot -Tsvg > step.svg
   ortrain inspect unet.onnx --dot program --devices cpu:0,cpu:1 --strategy spatial
 )"},
+    {kExport, "export", "A model with its preparation, for other programs",
+     R"(  ortrain export run/best.onnx --out cells.onnx
+  ortrain export run/best.onnx --out cells.zip --license CC-BY-4.0
+)"},
     {kDevices, "devices", "What this machine has, and why a back end is unavailable", "  ortrain devices\n"},
     {kNewUNet, "new unet", "A freshly initialised U-Net", R"(  ortrain new unet --out unet.onnx
   ortrain new unet --out unet.onnx --channels 3 --classes 5 --filters 64 --attention

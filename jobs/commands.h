@@ -14,6 +14,7 @@ std::unique_ptr<Job> prepare_descent(Recipe recipe, Engine& engine);
 Answer answer_profile(const Recipe& recipe, Observer& observer);
 Answer answer_inspect(const Recipe& recipe, Observer& observer);
 Answer answer_devices();
+Answer export_model(Recipe recipe, Observer& observer);
 Answer make_unet(const Recipe& recipe);
 Answer make_cells(const Recipe& recipe);
 Answer make_recipe(Recipe recipe, Observer& observer);

@@ -68,6 +68,8 @@ Answer perform(const Recipe& recipe, Observer& observer) {
       return answer_inspect(recipe, observer);
     case kDevices:
       return answer_devices();
+    case kExport:
+      return export_model(recipe, observer);
     case kNewUNet:
       return make_unet(recipe);
     case kNewCells:

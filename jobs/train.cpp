@@ -214,7 +214,8 @@ class Training final : public Job {
     ModelCard card{.task = pairs().task(),
                    .classes = pairs().class_map(),
                    .settings = having(Option::kKept, kTrain, settings_of(recipe_)),
-                   .input_range = input_range_};
+                   .input_range = input_range_,
+                   .pixels = pairs().survey().pixels};
     if (const Loss& loss = recipe_.objective.loss; loss.own) {
       card.settings["loss"] = {to_string(loss.terms)};
       card.loss_graph = loss.own->bytes();

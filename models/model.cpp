@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "models/deploy/package.h"
 #include "models/lowering/lowering.h"
 #include "models/lowering/operators/operators.h"
 #include "models/onnx/onnx_file.h"
@@ -94,7 +95,13 @@ void require_softmax_over_classes(const BoundOutput& output) {
 }
 
 Model::Model(const std::filesystem::path& file, const LoadOptions& options)
-    : Model(file.string(), [&] { return read_onnx(file); }, options) {}
+    : Model(
+          file.string(),
+          [&] {
+            std::optional<OnnxModel> packaged = read_package(file);
+            return packaged ? std::move(*packaged) : read_onnx(file);
+          },
+          options) {}
 
 Model Model::from_bytes(std::string_view bytes, const std::string& name) {
   return {name, [&] { return parse_onnx(bytes); }, {}};

@@ -6,6 +6,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "models/deploy/package.h"
 #include "runtime/error.h"
 #include "training/step/own_loss.h"
 
@@ -35,7 +36,6 @@ ModelCard from_lone_entries(const Metadata& metadata) {
     card.classes = data::ClassMap::deserialise(classes);
   // Only the loss told the task then.
   const Loss loss = recipe_of(kEval, card.settings).objective.loss;
-  if (!loss.file.empty()) fail("its loss names a file.");
   if (!card.classes && !loss.wants_classes()) card.task = data::Task::values;
   if (!card.classes && loss.has(LossKind::bce) && !loss.has(LossKind::ce)) card.task = data::Task::labels;
   if (card.classes) card.task = data::Task::classes;
@@ -57,12 +57,23 @@ ModelCard from_json(const std::string& stored) {
   }
   if (json.contains("classes")) card.classes = data::ClassMap::deserialise(json["classes"].get<std::string>());
   if (json.contains("input_range")) card.input_range = json["input_range"].get<std::pair<float, float>>();
-  // A model may come from anyone, and so sets nothing but what a card is for.
-  for (const auto& [name, words] : card.settings) {
+  if (json.contains("pixels")) {
+    const auto& pixels = json["pixels"];
+    const auto* name = std::ranges::find(data::kPixelTypeNames, pixels.at("type").get<std::string>());
+    if (name == data::kPixelTypeNames.end())
+      fail("its pixels are {}, and need a newer ortrain.", pixels["type"].dump());
+    card.pixels = {static_cast<data::Coding::Type>(name - data::kPixelTypeNames.begin()), pixels.at("full_scale"),
+                   pixels.at("channels")};
+  }
+  return card;
+}
+
+// A model may come from anyone, and so sets nothing but what a card is for.
+void require_harmless(const Settings& settings) {
+  for (const auto& [name, words] : settings) {
     if (having(Option::kKept, kTrain, {{name, words}}).empty()) fail("it sets '{}', and needs a newer ortrain.", name);
   }
-  if (!recipe_of(kTrain, card.settings).objective.loss.file.empty()) fail("its loss names a file.");
-  return card;
+  if (!recipe_of(kTrain, settings).objective.loss.file.empty()) fail("its loss names a file.");
 }
 
 }  // namespace
@@ -70,6 +81,12 @@ ModelCard from_json(const std::string& stored) {
 ModelCard read_card(const Metadata& metadata) {
   try {
     ModelCard card = metadata.contains(kCardKey) ? from_json(metadata.at(kCardKey)) : from_lone_entries(metadata);
+    for (const std::string& line : split_at('\n', entry_of(metadata, kPreparationKey))) {
+      if (line.empty()) continue;
+      const auto [name, word] = parse_assignment(line);
+      card.settings[name] = {word};
+    }
+    require_harmless(card.settings);
     if (!absl::Base64Unescape(entry_of(metadata, kLossGraphKey), &card.loss_graph)) fail("its loss is damaged.");
     return card;
   } catch (const std::exception& error) {
@@ -84,11 +101,16 @@ Metadata metadata_of(const ModelCard& card) {
   if (card.task) json["task"] = kTaskNames.at(static_cast<size_t>(*card.task));
   if (card.classes) json["classes"] = card.classes->serialise();
   if (card.input_range) json["input_range"] = *card.input_range;
+  if (card.pixels)
+    json["pixels"] = {{"type", data::name_of(card.pixels->type)},
+                      {"full_scale", card.pixels->full_scale},
+                      {"channels", card.pixels->channels}};
   json["options"] = card.settings;
   // Empty and not absent, since saving keeps what the model came with.
   Metadata metadata = {{kCardKey, json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)},
                        {kClassesKey, json.value("classes", "")},
-                       {kLossGraphKey, absl::Base64Escape(card.loss_graph)}};
+                       {kLossGraphKey, absl::Base64Escape(card.loss_graph)},
+                       {kPreparationKey, ""}};
   for (const std::string name : kLoneSettings)
     metadata["ortrain." + name] = card.settings.contains(name) ? print_value(card.settings.at(name)) : "";
   return metadata;

@@ -15,7 +15,8 @@ struct ModelCard {
   Settings settings;  // Of the options that are kept: the preparation, the crop and the whole loss.
   // The lowest and the highest value that the network was fed.
   std::optional<std::pair<float, float>> input_range;
-  std::string loss_graph;  // The content of the ONNX file, if the loss is the user's own.
+  std::optional<data::PixelType> pixels;  // Of the training files.
+  std::string loss_graph;                 // The content of the ONNX file, if the loss is the user's own.
 
   bool operator==(const ModelCard&) const = default;
 };

@@ -33,7 +33,7 @@ constexpr unsigned kEveryCommand = ~0U;
 
 void add_model(Options& table, Recipe& recipe) {
   LoadOptions& load = recipe.load;
-  table.group("Model", kModelled, kOfModel);
+  table.group("Model", kModelled | kExport, kOfModel);
   table.value("model", "MODEL", "An ONNX file", recipe.model).with(kPositional | kRequired | kRead);
   table.repeated("output", "NAME", "Use this output of the model, and not its first; may be repeated", load.outputs);
   table.value("seed", "N", "Of every random draw", load.seed).with(kFixed);
@@ -80,7 +80,7 @@ void add_files(Options& table, Recipe& recipe) {
 
 void add_preparation(Options& table, Recipe& recipe) {
   ImageOptions& images = recipe.data.images;
-  table.group("Preparation (by default the model's own; none takes one away)", kReading, kKept);
+  table.group("Preparation (by default the model's own; none takes one away)", kReading | kExport, kKept);
   table
       .checked("bands", "LIST", "Which of the files' channels to read, counting from 1, such as 4,3,2", images.bands,
                data::parse_bands)
@@ -92,7 +92,8 @@ void add_preparation(Options& table, Recipe& recipe) {
       .with(kFixed);
   table
       .checked("normalize", "HOW",
-               "For each image and channel: zscore, percentile=1:99, or window=50:450 of stored values",
+               "For each image and channel: zscore, percentile=1:99, window=50:450 of stored values, or stored for no "
+               "scaling",
                images.normalize, data::Normalisation::parse)
       .with(kFixed);
   table.size("resize", "Resize every image first", images.resize).with(kFixed);
@@ -329,7 +330,7 @@ void add_results(Options& table, Recipe& recipe) {
 
 void add_usage(Options& table, Recipe& recipe) {
   UsageOptions& usage = recipe.usage;
-  table.group(recipe.command == kTrain ? "Validation" : "Predicting", kTrain | kEval | kInfer, kFixed);
+  table.group(recipe.command == kTrain ? "Validation" : "Predicting", kTrain | kEval | kInfer | kExport, kFixed);
   table.checked("window", "HxW|whole",
                 "Predict by windows; by default those of the crop, if the model takes statistics over its whole input",
                 usage.window, [](Word size) { size == "whole" ? Shape{} : parse_size(size); });
@@ -339,6 +340,25 @@ void add_usage(Options& table, Recipe& recipe) {
   table.repeated("ensemble", "MODEL", "Take the mean with this model too; may be repeated", usage.ensemble)
       .with(kRead | kPath | kLocal);
   table.flag("any-range", "Accept images far outside the range that the model was trained on", usage.any_range);
+}
+
+void add_export(Options& table, Recipe& recipe) {
+  ExportOptions& exporting = recipe.exporting;
+  const auto is_package = [&recipe] { return lower_case(recipe.out.extension().string()) == ".zip"; };
+  table.group("Export", kExport);
+  table.value("out", "FILE", "An .onnx file that needs nothing else, or a BioImage.IO package in a .zip", recipe.out)
+      .with(kRequired);
+  table.flag("overwrite", "Replace it if it exists", recipe.overwrite);
+  table.choice("pixels", "uint8, uint16, int16 or float32; by default the type of the training files", exporting.pixels,
+               Words(data::kPixelTypeNames.begin(), data::kPixelTypeNames.end()));
+  table
+      .value("threshold", "P", "The probability above which a channel's label holds; by default 0.5",
+             recipe.results.threshold)
+      .only_with("an .onnx file", std::not_fn(is_package));
+  table.repeated("author", "NAME", "Of a package; may be repeated", exporting.authors)
+      .only_with("a .zip file", is_package);
+  table.value("license", "ID", "Of a package, as SPDX names it, such as CC-BY-4.0", exporting.license)
+      .only_with("a .zip file", is_package);
 }
 
 void add_studies(Options& table, Recipe& recipe) {
@@ -453,6 +473,7 @@ Options options_of(Recipe& recipe) {
   add_studies(table, recipe);
   add_usage(table, recipe);
   add_results(table, recipe);
+  add_export(table, recipe);
   add_run(table, recipe);
   add_loss(table, recipe);
   add_optimizer(table, recipe);

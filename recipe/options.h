@@ -20,6 +20,7 @@ enum Command : unsigned {
   kNewUNet = 1 << 7,
   kNewCells = 1 << 8,
   kNewRecipe = 1 << 9,
+  kExport = 1 << 10,
 };
 
 struct Option {

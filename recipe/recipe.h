@@ -53,6 +53,12 @@ struct ChoosingOptions {
   double minutes = 10;
 };
 
+struct ExportOptions {
+  std::optional<data::Coding::Type> pixels;
+  std::vector<std::string> authors;
+  std::string license;
+};
+
 // Of `profile` and `inspect`.
 struct StudyOptions {
   Shape size;
@@ -108,6 +114,7 @@ struct Recipe {
   bool dry_run = false;
   UsageOptions usage;
   ResultOptions results;
+  ExportOptions exporting;
   StudyOptions study;
   UNetOptions unet;
   CellOptions cells;

@@ -51,6 +51,7 @@ Raster weights_in(Image map) {
 struct Findings {
   Survey::Case image;
   Shape prepared_extent;
+  PixelType pixels;
   Levels levels;
   std::vector<Moments> normalised;
   Moments targets;
@@ -206,6 +207,9 @@ class Dataset::Cases {
         .is_deep = image.full_scale == UINT16_MAX,
         .has_gaps = image.no_data || (target.no_data && (!options.masks || target.stored.channels() > 1))};
     findings.image.extent = extent;
+    findings.pixels = {image.stored.coding().type, image.palette.empty() ? image.full_scale : UINT8_MAX,
+                       values_of(image).channels()};
+    if (image.is_tensor) findings.pixels.type = Coding::Type::f32;
     if (image.placement) findings.image.spacing = image.placement->spacing(extent.size());
     findings.normalised = findings.image.values = survey_values(measured(image, preparation));
     findings.levels = find_levels(image, preparation);
@@ -236,6 +240,8 @@ class Dataset::Cases {
       findings.normalised[c] = findings.normalised[c].rescaled(given(preparation.mean, 0), given(preparation.std, 1));
     }
     add_by_channel(survey.inputs, findings.normalised);
+    if (survey.cases.empty()) survey.pixels = findings.pixels;
+    survey.pixels.channels = std::max(survey.pixels.channels, findings.pixels.channels);
     survey.targets.add(findings.targets);
     survey.cases.push_back(std::move(findings.image));
     extents.push_back(std::move(findings.prepared_extent));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/cases/task.h"
+#include "data/raster/pixel_type.h"
 #include "data/raster/statistics.h"
 
 namespace ortrain::data {
@@ -14,6 +15,7 @@ struct Survey {
   };
 
   std::vector<Case> cases;
+  PixelType pixels;  // Of the first image, and in colour if any is.
   // By channel, without no-data: as they are scaled; after --normalize; and after --mean and --std too.
   std::vector<Moments> values;
   std::vector<Moments> normalised;

@@ -313,9 +313,9 @@ std::vector<Stack> read_nifti(const std::filesystem::path& path, const ReadOptio
     stack.image.integers = false;
   }
   stack.pixels = [=] {
-    const Raster values = is_colour       ? stored()
-                          : shape[0] == 1 ? with_axis(slice(stored(), 0), kChannels)
-                                          : transposed(stored(), {1, 2, 3, 4, 0});
+    Raster values = is_colour       ? stored()
+                    : shape[0] == 1 ? with_axis(slice(stored(), 0), kChannels)
+                                    : transposed(stored(), {1, 2, 3, 4, 0});
     if (!is_scaled) return values;
     return changed(values, [=, channels = shape[0]](float* value, int64_t pixels) {
       for (float& one : std::span(value, pixels * channels)) one = one * slope + intercept;

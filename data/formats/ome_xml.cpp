@@ -106,7 +106,7 @@ class OmeReader {
     if (!order.starts_with("XY") || !std::ranges::is_permutation(order, std::string_view("XYCZT")))
       fail_damaged(facts_.path, text("its OME-XML has the order of axes '{}'", order));
 
-    const int64_t samples = count_of(child(pixels, "Channel"), "SamplesPerPixel", 1, 1);
+    const int64_t samples = count_of(child(pixels, "Channel"), "SamplesPerPixel", 1, facts_.page_shape[3]);
     std::vector<std::pair<Axis, int64_t>> axes;
     double planes = 1;
     for (const char letter : {order[4], order[3], order[2]}) {

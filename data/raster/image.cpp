@@ -175,10 +175,11 @@ std::pair<float, float> parse_interval(std::string_view words, std::string_view 
 Normalisation Normalisation::parse(std::string_view words) {
   if (words.empty() || words == "none") return {};
   if (words == "zscore") return {Kind::zscore};
+  if (words == "stored") return {Kind::stored};
   if (words == "percentile") return {Kind::percentile, 1, 99};
   const std::string_view name = words.substr(0, words.find('='));
   if (name == words || (name != "percentile" && name != "window"))
-    fail("--normalize takes zscore, percentile=LOW:HIGH, window=LOW:HIGH or none, and not '{}'.", words);
+    fail("--normalize takes zscore, percentile=LOW:HIGH, window=LOW:HIGH, stored or none, and not '{}'.", words);
   const auto [low, high] = parse_interval(words.substr(name.size() + 1), text("--normalize {}", name));
   if (name == "window") return {Kind::window, low, high};
   if (low < 0 || high > 100) fail("--normalize percentile takes percentages from 0 to 100, as in percentile=1:99.");
@@ -188,6 +189,7 @@ Normalisation Normalisation::parse(std::string_view words) {
 std::string Normalisation::to_string() const {
   if (kind == Kind::none) return "none";
   if (kind == Kind::zscore) return "zscore";
+  if (kind == Kind::stored) return "stored";
   return text("{}={}:{}", kind == Kind::window ? "window" : "percentile", low, high);
 }
 
@@ -223,9 +225,10 @@ Levels find_levels(const Image& image, const Preparation& preparation) {
     for (const Moments& channel : moments_of(values)) add(channel.mean(), channel.deviation());
   } else if (kind == Kind::percentile) {
     for (const std::vector<float>& ends : percentiles_of(values, {low, high})) add(ends[0], ends[1] - ends[0]);
-  } else if (kind == Kind::window) {
+  } else if (kind != Kind::none) {
     const float full_scale = image.palette.empty() ? image.full_scale : 255;
-    for (int64_t c = 0; c < values.channels(); ++c) add(low / full_scale, (high - low) / full_scale);
+    for (int64_t c = 0; c < values.channels(); ++c)
+      add(low / full_scale, (kind == Kind::window ? high - low : 1) / full_scale);
   }
   return levels;
 }

@@ -36,12 +36,12 @@ Raster valid_pixels(const Image& image);
 
 // How the values of each image and channel are brought to a common scale.
 struct Normalisation {
-  enum class Kind { none, zscore, percentile, window };
+  enum class Kind { none, zscore, percentile, window, stored };
   Kind kind = Kind::none;
   float low = 0;  // The percentiles or stored values that become 0 and 1.
   float high = 0;
 
-  // The value of --normalize: "none", "zscore", "percentile=1:99", "window=50:450".
+  // The value of --normalize: "none", "zscore", "percentile=1:99", "window=50:450", or "stored" for no scaling.
   static Normalisation parse(std::string_view words);
   std::string to_string() const;
   bool operator==(const Normalisation&) const = default;
@@ -71,7 +71,7 @@ Preparation steps_for(const Image& image, const Preparation& preparation);
 // The steps of prepare(), in order. Augmentation goes before the last.
 // The values in the model's channels, with NaN where there is none.
 Raster measured(const Image& image, const Preparation& preparation);
-// Reads the whole image, unless the normalisation is a window or there is none.
+// Reads the whole image, for a z-score or percentiles.
 Levels find_levels(const Image& image, const Preparation& preparation);
 // After --resize or --spacing. `image` need only have its name and place.
 Shape prepared_extent(const Image& image, const Shape& extent, const Preparation& preparation);

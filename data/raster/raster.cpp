@@ -194,7 +194,7 @@ Raster held(const Raster& source) {
           }};
 }
 
-Raster changed(const Raster& source, PixelChange change) {
+Raster changed(const Raster& source, const PixelChange& change) {
   const int64_t channels = source.channels();
   const Raster some_channels = mapped(source, channels, [=](const float* from, float* to, int64_t pixels) {
     std::copy_n(from, pixels * channels, to);

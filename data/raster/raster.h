@@ -75,7 +75,7 @@ Raster held(const Raster& source);
 
 // Changes whole pixels where they lie.
 using PixelChange = std::function<void(float* values, int64_t pixels)>;
-Raster changed(const Raster& source, PixelChange change);
+Raster changed(const Raster& source, const PixelChange& change);
 // Turns each pixel's channels into `channels` others. A scalar counts as one pixel.
 using PixelMap = std::function<void(const float* from, float* to, int64_t pixels)>;
 Raster mapped(const Raster& source, int64_t channels, PixelMap map);

@@ -332,6 +332,13 @@ OnnxModel model_of(onnx::ModelProto& proto, bool is_parsed, const std::filesyste
   return model;
 }
 
+onnx::ModelProto proto_of(const OnnxModel& model, const ElementSource& source, AtomicFile* external) {
+  onnx::ModelProto proto = envelope_of(model);
+  GraphWriter(source, external).write(model.graph, *proto.mutable_graph());
+  if (proto.ir_version() < 4) list_initializers_as_inputs(model.graph, *proto.mutable_graph());
+  return proto;
+}
+
 }  // namespace
 
 OnnxModel read_onnx(const std::filesystem::path& file) {
@@ -347,6 +354,12 @@ OnnxModel parse_onnx(std::string_view bytes) {
   return model_of(proto, proto.ParseFromString(bytes), "/dev/null");
 }
 
+std::string serialise_onnx(const OnnxModel& model) {
+  const onnx::ModelProto proto = proto_of(model, {}, nullptr);
+  if (proto.ByteSizeLong() > kMaxEmbeddedBytes) fail("the model is over 2 GB, and does not fit one file.");
+  return proto.SerializeAsString();
+}
+
 void write_onnx(const std::filesystem::path& file, const OnnxModel& model, const ElementSource& source,
                 int64_t most_embedded) {
   int64_t weight_bytes = 0;
@@ -354,9 +367,7 @@ void write_onnx(const std::filesystem::path& file, const OnnxModel& model, const
   std::optional<AtomicFile> external;
   if (weight_bytes > most_embedded) external.emplace(file.string() + ".data");
 
-  onnx::ModelProto proto = envelope_of(model);
-  GraphWriter(source, external ? &*external : nullptr).write(model.graph, *proto.mutable_graph());
-  if (proto.ir_version() < 4) list_initializers_as_inputs(model.graph, *proto.mutable_graph());
+  const onnx::ModelProto proto = proto_of(model, source, external ? &*external : nullptr);
 
   AtomicFile target(file);
   if (!proto.SerializeToFileDescriptor(target.descriptor())) {

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import unittest
-import warnings
 from pathlib import Path
 
 import imagecodecs
@@ -23,7 +22,6 @@ from ome_zarr.reader import Reader
 from ome_zarr.writer import write_image
 from rasterio.transform import Affine
 
-warnings.simplefilter("ignore")
 RANDOM = np.random.default_rng(0)
 TURNED = Affine.translation(500000, 4600000) * Affine.rotation(20) * Affine.scale(10, -10)
 PATIENT = np.array([[0, -0.8, 0, 90], [0.6, 0, 0, -120], [0, 0, -2.5, 70], [0, 0, 0, 1]])
@@ -181,4 +179,4 @@ if __name__ == "__main__":
         write_seeds(Path(sys.argv[2]))
     else:
         ORTRAIN = sys.argv.pop(1)
-        unittest.main()
+        unittest.main(warnings="ignore")

@@ -78,7 +78,7 @@ TEST(OptionTable, EveryOptionSurvivesWritingReadingAndResuming) {
 
 TEST(OptionTable, RowsAreDistinctAndNameOnlyRowsThatExist) {
   for (const Command command :
-       {kTrain, kEval, kInfer, kOptimize, kProfile, kInspect, kNewUNet, kNewCells, kNewRecipe}) {
+       {kTrain, kEval, kInfer, kOptimize, kProfile, kInspect, kNewUNet, kNewCells, kNewRecipe, kExport}) {
     Recipe defaults(command);
     const Options options = options_of(defaults);
     for (const Option& option : options.all()) {
