@@ -167,8 +167,12 @@ void ProgramBuilder::move_box(const Fragment& box, const Fragment& spilled, bool
 void ProgramBuilder::copy_box(const Region& box, const Fragment& target, const Fragment& source) {
   const std::optional<Fragment> to = target.view(box);
   const std::optional<Fragment> from = source.view(box);
-  if (to && from) return copy(*to, *from);
+  to&& from ? copy(*to, *from) : launch_copy(box, target, source, Lane::compute);
+}
+
+void ProgramBuilder::launch_copy(const Region& box, const Fragment& target, const Fragment& source, Lane lane) {
   launch(device_of(target), std::make_shared<const CopyBox>(box), {source}, {target});
+  program_.instructions.back().lane = lane;
   std::get<Launch>(program_.instructions.back().action).bytes_moved =
       2 * element_count(box) * size_of(source.operand.dtype);
 }

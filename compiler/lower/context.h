@@ -12,6 +12,7 @@ struct LoweringContext {
   const GraphAxes& axes;
   const Placement& placement;
   const Staging& staging;
+  bool generous = true;
   std::vector<bool> unchanging;  // By value.
   ProgramBuilder& builder;
   Storage& storage;

@@ -6,6 +6,7 @@
 #include "compiler/lower/node_lowering.h"
 #include "compiler/program/input_fills.h"
 #include "compiler/split/tile_choice.h"
+#include "runtime/error.h"
 #include "runtime/units.h"
 
 namespace ortrain {
@@ -27,7 +28,11 @@ class LoopLowering {
 
   // The loops stand together, so that the devices run them side by side.
   void run() {
-    builder_.layer = graph_.nodes[pass_.nodes.back()].layer;
+    const std::string& first = graph_.nodes[pass_.nodes.front()].layer;
+    const std::string& last = graph_.nodes[pass_.nodes.back()].layer;
+    builder_.layer = first == last && pass_.nodes.size() <= 4
+                         ? last
+                         : text("{} nodes from {} to {}", pass_.nodes.size(), first, last);
     std::vector<Work> works;
     for (const Share& share : context_.placement.shares[pass_.nodes.back()]) {
       Tiling tiling(graph_, context_.axes, context_.placement, pass_, share.device);

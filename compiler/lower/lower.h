@@ -7,7 +7,8 @@
 namespace ortrain {
 
 struct LoweringOptions {
-  // Spend memory on speed: kernels keep their transformed filters, and inputs are uploaded a run ahead.
+  // Spend memory on speed: kernels keep their transformed filters, inputs are uploaded a run ahead, and boxes are
+  // kept together with their halos.
   bool generous = true;
   int64_t workspace_limit = INT64_MAX;
 };

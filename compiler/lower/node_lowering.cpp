@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "compiler/lower/halos.h"
 #include "runtime/units.h"
 
 namespace ortrain {
@@ -68,7 +69,9 @@ class NodeLowering {
         index_(index),
         node_(context.graph.nodes[index]),
         space_(context.axes.nodes[index]),
-        homes_(node_.outputs.size()) {}
+        homes_(node_.outputs.size()) {
+    for (int output = 0; output < std::ssize(node_.outputs); ++output) halos_.emplace_back(context, index, output);
+  }
 
   // All fetches are under way before the first kernel, and devices take turns piece by piece.
   void run() {
@@ -85,7 +88,10 @@ class NodeLowering {
     for (std::vector<Piece>& round : rounds) {
       for (Piece& piece : round) compute(piece);
     }
-    for (int output = 0; output < std::ssize(homes_); ++output) publish(context_, index_, output, homes_[output]);
+    for (int output = 0; output < std::ssize(homes_); ++output) {
+      publish(context_, index_, output, homes_[output]);
+      halos_[output].exchange(homes_[output]);
+    }
   }
 
  private:
@@ -142,7 +148,7 @@ class NodeLowering {
       inputs.push_back(wanted.size() == 0 || piece.bands.contains(i)
                            ? Fragment{wanted, {}}
                            : storage_.gather({piece.at_hand.at(node_.inputs[i])}, wanted, device, piece.assembly));
-      unchanging.push_back(context_.unchanging[node_.inputs[i]] && is_whole);
+      unchanging.push_back(context_.generous && context_.unchanging[node_.inputs[i]] && is_whole);
     }
     storage_.finish(piece.assembly);
 
@@ -168,7 +174,7 @@ class NodeLowering {
     const auto [home, is_new] = homes_[output].try_emplace(device);
     if (is_new) {
       const Region all = space_.writes(output, piece.share->part);
-      home->second = builder_.allocate(storage_.operand(node_.outputs[output], all), device, role_of(node_));
+      home->second = halos_[output].allocate_part(device, storage_.operand(node_.outputs[output], all));
     }
     const std::optional<Fragment> view = home->second.operand_view(written.region);
     if (view && !begun_.contains({output, device, origin_of(written.region)})) return *view;
@@ -195,6 +201,7 @@ class NodeLowering {
   const Node& node_;
   const NodeSpace& space_;
   std::vector<std::map<int, Fragment>> homes_;  // By output and device.
+  std::vector<Halos> halos_;
   std::set<std::tuple<int, int, Shape>> begun_;
 };
 

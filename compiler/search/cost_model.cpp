@@ -18,32 +18,13 @@ constexpr double kReplaySeconds = 10e-6;
 constexpr double kCollectiveCallSeconds = 10e-6;
 constexpr double kEventCallSeconds = 1.2e-6;
 
-struct Link {
-  double bytes_per_second = 0;
-  double latency = 0;
-
-  double seconds(double bytes) const { return latency + bytes / bytes_per_second; }
-};
-
-Link slowest_link(const Program& program, const std::vector<int>& devices) {
-  Link link{HUGE_VAL, 0};
-  for (int index : devices) {
-    const DeviceInfo& device = program.devices[index];
-    link = {std::min(link.bytes_per_second, device.link_bytes_per_second),
-            std::max(link.latency, device.link_latency_seconds)};
-    if (device.machine != program.devices[devices[0]].machine) {
-      link = {std::min(link.bytes_per_second, kNetworkBytesPerSecond), std::max(link.latency, kNetworkLatencySeconds)};
-    }
-  }
-  return link;
-}
-
 double copy_seconds(const Program& program, const Instruction& instruction, const Copy& copy) {
   const DeviceInfo& device = program.devices[instruction.device];
   const Buffer& source = program.buffers[copy.source.buffer];
   const Buffer& target = program.buffers[copy.target.buffer];
   const auto bytes = static_cast<double>(copy.source.bytes);
-  if (source.device != target.device) return slowest_link(program, {source.device, target.device}).seconds(bytes);
+  if (source.device != target.device)
+    return slowest_link(program.devices, {source.device, target.device}).seconds(bytes);
   if (source.tier == target.tier) return device.launch_seconds + 2 * bytes / device.memory_bytes_per_second;
   return device.launch_seconds + bytes / device.host_bytes_per_second;
 }
@@ -68,7 +49,7 @@ double seconds_of(const Program& program, const Instruction& instruction) {
     return device.launch_seconds + static_cast<double>(input->target.bytes) / device.host_bytes_per_second;
   }
   if (instruction.collective() == nullptr) return 0;
-  Link link = slowest_link(program, *instruction.collective());
+  Wire link = slowest_link(program.devices, *instruction.collective());
   const auto bytes = static_cast<double>(transferred_bytes(instruction));
   if (instruction.as<Exchange>() != nullptr) return link.seconds(bytes);
   // A ring's bytes and a tree's hops, as collective libraries choose between the two.
@@ -124,6 +105,19 @@ std::vector<Timing> play(const Program& program, const std::vector<Timing>& prev
 }
 
 }  // namespace
+
+Wire slowest_link(const std::vector<DeviceInfo>& all, const std::vector<int>& devices) {
+  Wire link{HUGE_VAL, 0};
+  for (int index : devices) {
+    const DeviceInfo& device = all[index];
+    link = {std::min(link.bytes_per_second, device.link_bytes_per_second),
+            std::max(link.latency, device.link_latency_seconds)};
+    if (device.machine != all[devices[0]].machine) {
+      link = {std::min(link.bytes_per_second, kNetworkBytesPerSecond), std::max(link.latency, kNetworkLatencySeconds)};
+    }
+  }
+  return link;
+}
 
 std::vector<Timing> simulate(const Program& program) {
   std::vector<double> stream_free(program.stream_count());

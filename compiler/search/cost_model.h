@@ -6,6 +6,16 @@
 
 namespace ortrain {
 
+struct Wire {
+  double bytes_per_second = 0;
+  double latency = 0;
+
+  double seconds(double bytes) const { return latency + bytes / bytes_per_second; }
+};
+
+// Among some of all the devices.
+Wire slowest_link(const std::vector<DeviceInfo>& all, const std::vector<int>& devices);
+
 // Plays one run. A kernel takes its arithmetic or its memory traffic, whichever is slower, and a transfer its latency
 // plus its bytes over the link's bandwidth. Streams run side by side except where events join them.
 std::vector<Timing> simulate(const Program& program);

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "compiler/search/cost_model.h"
+
 namespace ortrain {
 namespace {
 
@@ -45,6 +47,7 @@ class Estimator {
         held_(graph.values.size()),
         scales_(backend.devices().size()) {
     double slowest = 0;
+    std::array<std::vector<int>, kDirectionCount> lines;
     for (int i = 0; i < std::ssize(grid.devices); ++i) {
       const int device = grid.devices[i];
       scales_[device] = share_of(mesh_, grid.cell_of(i)) / share_of(mesh_, cell_);
@@ -52,7 +55,15 @@ class Estimator {
         slowest = pace;
         pacemaker_ = device;
       }
+      for (int direction = 0; direction < kDirectionCount; ++direction) {
+        Cell cell = grid.cell_of(i);
+        cell[direction] = cell_[direction];
+        if (cell == cell_) lines[direction].push_back(device);
+      }
     }
+    for (int direction = 0; direction < kDirectionCount; ++direction)
+      links_[direction] = slowest_link(backend.devices(), lines[direction]);
+    slowest_link_ = slowest_link(backend.devices(), grid.devices);
   }
 
   Estimate run() && {
@@ -105,29 +116,38 @@ class Estimator {
     for (int device : grid_.devices) bytes[device] += mirrored;
   }
 
-  // Of bringing what the device lacks of a read.
-  double fetch_seconds(int index, int input, const Region& read, const DeviceInfo& device) const {
+  // Of bringing what the device lacks of a read. A GPU keeps a halo for the next reader.
+  double fetch_seconds(int index, int input, const Region& read, const DeviceInfo& device) {
     const ValueId value = graph_.nodes[index].inputs[input];
     const int maker = uses_.producer[value];
     if (maker < 0) return 0;
-    const bool stays = owner_of_[maker] == owner_of_[index];
-    const Region own = stays ? intersect(read, held_[value]) : Region(read.size());
-    if (stays && contains(own, read)) return 0;
-    double neighbours = 1;
-    bool is_band = true;
-    for (size_t axis = 0; axis < read.size() && stays; ++axis) {
-      neighbours *= 1 + int{read[axis].begin < own[axis].begin} + int{read[axis].end > own[axis].end};
-      is_band &= axis == 1 || read[axis] == own[axis];
+    if (owner_of_[maker] != owner_of_[index]) return slowest_link_.seconds(bytes_of(value, read));
+    Region known = intersect(read, held_[value]);
+    if (contains(known, read)) return 0;
+    if (!device.shares_host_memory) held_[value] = bounding_box(held_[value], read);
+    const bool is_band = read.size() > 1 && std::equal(read.begin() + 2, read.end(), known.begin() + 2);
+    const bool joins =
+        !is_contiguous(known, read) && !(is_band && backend_.reads_bands(*graph_.nodes[index].op, input));
+    double seconds = joins ? device.launch_seconds + 2 * bytes_of(value, known) / device.memory_bytes_per_second : 0;
+    for (int direction = kDirectionCount - 1; direction >= 0; --direction) {
+      const int axis = axes_.values[value][direction];
+      if (axis == kNoAxis || known[axis] == read[axis]) continue;
+      const int sides = int{read[axis].begin < known[axis].begin} + int{read[axis].end > known[axis].end};
+      const bool is_packed = !is_contiguous(known, read);
+      const double before = bytes_of(value, known);
+      known[axis] = read[axis];
+      // Of two neighbours, at most one is in another machine, unless the machines are one device thick.
+      const Wire& far = links_[direction];
+      const Wire near =
+          grid_.block[direction] > 1 ? Wire{device.link_bytes_per_second, device.link_latency_seconds} : far;
+      const double each = (bytes_of(value, known) - before) / std::max(sides, 1);
+      seconds += far.seconds(each) + (sides > 1 ? near.seconds(each) : 0);
+      if (is_packed && known != read) seconds += 2 * sides * device.launch_seconds;
     }
-    // A box is packed and unpacked, and all of the device's own part is copied to join it.
-    const double calls = std::max(neighbours - 1, 1.0) * (is_band && read.size() > 1 && read[0].size() == 1 ? 1 : 3);
-    const bool joins = !is_band || !backend_.reads_bands(*graph_.nodes[index].op, input);
-    return device.link_latency_seconds + calls * device.launch_seconds +
-           (bytes_of(value, read) - bytes_of(value, own)) / device.link_bytes_per_second +
-           (joins ? 2 * bytes_of(value, own) / device.memory_bytes_per_second : 0);
+    return seconds;
   }
 
-  double all_reduce_seconds(int index, int output, const Region& part, const DeviceInfo& device) const {
+  double all_reduce_seconds(int index, int output, const Region& part) const {
     const NodeSpace& space = axes_.nodes[index];
     if (!is_partial(space.domain, output, part)) return 0;
     double members = 1;
@@ -135,12 +155,12 @@ class Estimator {
       members *= space.reduces(output, direction) ? static_cast<double>(grid_.counts[direction]) : 1;
     // Weights' gradients travel in buckets while the backward pass goes on. The rest is waited for.
     const ValueId value = graph_.nodes[index].outputs[output];
-    const double travel = 2 * bytes_of(value, held_[value]) / device.link_bytes_per_second;
+    const double travel = 2 * bytes_of(value, held_[value]) / slowest_link_.bytes_per_second;
     if (!space.op->is_cheap() && space.domain.outputs.size() == 1) return travel / 4;
-    return travel + device.link_latency_seconds * std::ceil(std::log2(members)) / std::ssize(space.domain.outputs);
+    return travel + slowest_link_.latency * std::ceil(std::log2(members)) / std::ssize(space.domain.outputs);
   }
 
-  double seconds_of(int index, const Region& part) const {
+  double seconds_of(int index, const Region& part) {
     const Node& node = graph_.nodes[index];
     const NodeSpace& space = axes_.nodes[index];
     const DeviceInfo& device = backend_.devices()[owner_of_[index].value_or(pacemaker_)];
@@ -153,7 +173,7 @@ class Estimator {
     }
     for (int i = 0; i < std::ssize(node.outputs); ++i) {
       moved += bytes_of(node.outputs[i], held_[node.outputs[i]]);
-      seconds += all_reduce_seconds(index, i, part, device);
+      seconds += all_reduce_seconds(index, i, part);
     }
     const double flops = space.op->flops(space.signature) * static_cast<double>(element_count(part)) /
                          static_cast<double>(element_count(space.domain.extents));
@@ -170,9 +190,11 @@ class Estimator {
   Mesh mesh_;
   Cell cell_;
   std::vector<std::optional<int>> owner_of_;
-  std::vector<Region> held_;    // By value: what the device that is followed has of it.
-  std::vector<double> scales_;  // By device: its share over that device's.
-  int pacemaker_ = 0;           // The device that takes the longest.
+  std::vector<Region> held_;                 // By value: what the device that is followed has of it.
+  std::vector<double> scales_;               // By device: its share over that device's.
+  int pacemaker_ = 0;                        // The device that takes the longest.
+  std::array<Wire, kDirectionCount> links_;  // Along the lines of devices through the one that is followed.
+  Wire slowest_link_;
 };
 
 }  // namespace

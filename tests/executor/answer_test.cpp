@@ -118,6 +118,19 @@ TEST(Answer, HalosTravelWhileTheInteriorIsComputed) {
   expect_same_outcome(outcome(step, *backend, plan), outcome(step, 1, {}));
 }
 
+TEST(Answer, OnGpusAHaloTravelsOnceAndCornersNeedNoMessages) {
+  const Step step = unet_step({.batch = 1, .height = 48, .width = 48, .levels = 0});
+  for (const Shape& mesh : {Shape{3, 1}, Shape{3, 3}}) {
+    DisguisedBackend backend(cpu_devices(element_count(mesh)), {.delays = true, .shares_host_memory = false});
+    const Plan plan = make_plan(step.graph, backend, {.mesh = mesh});
+    // The second convolution's input, for it and for its weight's gradient, and its result's gradient.
+    const int64_t borders = 2 * mesh[0] * mesh[1] - mesh[0] - mesh[1];
+    EXPECT_EQ(count_of(plan, "peer copy"), 2 * 2 * borders);
+    EXPECT_EQ(count_of(plan, "CopyBox") > 0, mesh[1] > 1);
+    expect_same_outcome(outcome(step, backend, plan), plain_outcome(step));
+  }
+}
+
 TEST(Answer, ABandIsCopiedToJoinItsHaloOnlyWhereKernelsNeedThat) {
   const Step step = unet_step({.batch = 3, .height = 128, .width = 16, .channels = 16, .levels = 1});
   const auto copied_bytes = [&](bool reads_bands) {
