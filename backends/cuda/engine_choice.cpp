@@ -185,9 +185,13 @@ ConvolutionPlan EngineChooser::choose(const ConvolutionProblem& problem, int64_t
   std::optional<CurrentGpu> current;
   if (stream_) current.emplace(gpu_);
   const std::string key = problem.to_string();
-  if (!known_.contains(key)) {
+  const int64_t limit = std::min(workspace_limit, kMostEngineWorkspace);
+  const auto found = known_.find(key);
+  if (found == known_.end() || (found->second.is_cut_short && found->second.plans[0].workspace_bytes > limit)) {
     Shortlist list = shortlist(problem);
     if (options_.autotune && stream_) tune(problem, list);
+    // The other candidates take much memory, and a plan in tiles has thousands of problems.
+    if (list.plans[0].workspace_bytes <= limit) list = {.plans = {list.plans[0]}, .is_cut_short = true};
     known_[key] = std::move(list);
   }
   Shortlist& list = known_[key];
@@ -195,7 +199,7 @@ ConvolutionPlan EngineChooser::choose(const ConvolutionProblem& problem, int64_t
   for (size_t i = 0; i < list.plans.size() || plan_another(problem, list); ++i) {
     const ConvolutionPlan& plan = list.plans[i];
     if (i > 0 && plan.is_generic() && !is_last_resort) continue;
-    if (plan.workspace_bytes <= std::min(workspace_limit, kMostEngineWorkspace)) return plan;
+    if (plan.workspace_bytes <= limit) return plan;
     if (plan.workspace_bytes < list.plans[smallest].workspace_bytes) smallest = i;
   }
   return list.plans[smallest];

@@ -32,6 +32,7 @@ class EngineChooser {
     std::vector<ConvolutionPlan> plans;
     std::vector<EngineCandidate> untried;         // The best last.
     std::vector<ConvolutionPlan> rounding_parts;  // Taken only if there is nothing else.
+    bool is_cut_short = false;                    // Only the best is kept, until a limit rules it out.
   };
 
   bool allows(const EngineCandidate& candidate, const ConvolutionProblem& problem) const;

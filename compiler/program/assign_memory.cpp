@@ -1,7 +1,6 @@
 #include "compiler/program/assign_memory.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 
 #include "compiler/program/consolidate.h"
@@ -122,15 +121,39 @@ class BufferSharing {
   std::vector<int> merged_into_;
 };
 
+// Ranges that touch are kept as one.
+class RangeSet {
+ public:
+  void add(Range range) {
+    auto first = std::ranges::lower_bound(ranges_, range.begin, {}, &Range::end);
+    auto last = first;
+    for (; last != ranges_.end() && last->begin <= range.end; ++last)
+      range = {std::min(range.begin, last->begin), std::max(range.end, last->end)};
+    ranges_.insert(ranges_.erase(first, last), range);
+  }
+
+  const std::vector<Range>& ranges() const { return ranges_; }
+
+ private:
+  std::vector<Range> ranges_;  // Ascending.
+};
+
 // Places buffers one by one at the lowest offset that is free throughout their lives.
 class Arena {
  public:
   int64_t place(int64_t bytes, Lifetime lifetime) {
+    const int first = lifetime.first / kSlice;
+    const int last = lifetime.last / kSlice;
+    const auto covers = [&](int slice) {
+      return lifetime.first <= slice * kSlice && slice < (lifetime.last + 1) / kSlice;
+    };
+    if (last >= std::ssize(slices_)) slices_.resize(last + 1);
     std::vector<Range> taken;
-    for (int slice = lifetime.first / kSlice; slice <= lifetime.last / kSlice; ++slice) {
-      for (const Placed& other : by_slice_[slice]) {
-        const bool first_meeting = std::max(other.lifetime.first, lifetime.first) / kSlice == slice;
-        if (first_meeting && other.lifetime.overlaps(lifetime)) taken.push_back(other.bytes);
+    for (int number = first; number <= last; ++number) {
+      const Slice& slice = slices_[number];
+      std::ranges::copy((covers(number) ? slice.ever : slice.throughout).ranges(), std::back_inserter(taken));
+      for (size_t i = 0; i < slice.partly.size() && !covers(number); ++i) {
+        if (slice.partly[i].lifetime.overlaps(lifetime)) taken.push_back(slice.partly[i].bytes);
       }
     }
     std::ranges::sort(taken, {}, &Range::begin);
@@ -140,8 +163,10 @@ class Arena {
       offset = std::max(offset, range.end);
     }
     const Placed placed{{offset, offset + bytes}, lifetime};
-    for (int slice = lifetime.first / kSlice; slice <= lifetime.last / kSlice; ++slice)
-      by_slice_[slice].push_back(placed);
+    for (int number = first; number <= last; ++number) {
+      slices_[number].ever.add(placed.bytes);
+      covers(number) ? slices_[number].throughout.add(placed.bytes) : slices_[number].partly.push_back(placed);
+    }
     size_ = std::max(size_, offset + bytes);
     return offset;
   }
@@ -160,9 +185,16 @@ class Arena {
     Lifetime lifetime;
   };
 
-  // Streamed programs have very many short-lived buffers; an index by time keeps each search local.
+  // What is taken during some instructions. A deep network has thousands of buffers alive at once, but they lie side by
+  // side, and so make few ranges.
+  struct Slice {
+    RangeSet ever;
+    RangeSet throughout;
+    std::vector<Placed> partly;
+  };
+
   static constexpr int kSlice = 256;
-  std::map<int, std::vector<Placed>> by_slice_;
+  std::vector<Slice> slices_;
   int64_t floor_ = 0;
   int64_t size_ = 0;
 };
