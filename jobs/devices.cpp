@@ -10,6 +10,7 @@
 #include "backends/cpu/backend.h"
 #include "runtime/error.h"
 #include "runtime/host.h"
+#include "runtime/words.h"
 
 namespace ortrain {
 namespace {
@@ -72,6 +73,22 @@ GpuInventory gpu_inventory() {
   }
 }
 
+// In lower case, and with "4xt4" as four names.
+std::vector<std::string> spelt_out(const std::vector<std::string>& given) {
+  constexpr int kMostDevices = 1024;
+  std::vector<std::string> names;
+  for (const std::string& word : given) {
+    const std::string name = lower_case(word);
+    const size_t times = name.find('x');
+    const std::optional<int64_t> count =
+        times == std::string::npos ? std::nullopt : to_number<int64_t>(name.substr(0, times));
+    if (count.value_or(1) < 1 || count.value_or(1) > kMostDevices - std::ssize(names))
+      fail("--devices {}: the count of devices must be from 1 to {}.", word, kMostDevices);
+    names.insert(names.end(), count.value_or(1), count ? name.substr(times + 1) : name);
+  }
+  return names;
+}
+
 std::vector<std::string> default_devices(Observer& observer) {
   if (!has_gpu_driver()) return {"cpu:0"};
   const GpuInventory gpus = gpu_inventory();
@@ -126,7 +143,7 @@ void warn_of_few_cores(Network& network, bool has_gpus, int cores, Observer& obs
 
 std::unique_ptr<Backend> open_backend(const ExecutionOptions& options, Observer& observer) {
   if (options.threads < 0) fail("--threads may not be negative.");
-  std::vector<std::string> names = options.devices.empty() ? default_devices(observer) : options.devices;
+  std::vector<std::string> names = options.devices.empty() ? default_devices(observer) : spelt_out(options.devices);
   if (!is_under_launcher()) return open_own_devices(names, options.threads, options);
 
   std::unique_ptr<Network> network = open_network(find_plugin(kNetworkPluginFile, "support for MPI", "Open MPI is"));

@@ -9,9 +9,11 @@
 #include "compiler/search/cost_model.h"
 #include "jobs/largest.h"
 #include "runtime/error.h"
+#include "runtime/host.h"
 #include "runtime/process_memory.h"
 #include "runtime/random.h"
 #include "runtime/units.h"
+#include "runtime/words.h"
 #include "training/report/measures.h"
 
 namespace ortrain {
@@ -40,19 +42,76 @@ BatchShape shape_for(Engine& engine, const ProfileOptions& options) {
 }
 
 // What this process holds after loading and planning, less the weights, which move to the devices, and what a run adds.
-int64_t predict_host_bytes(const Plan& plan, Engine& engine) {
+// With `all_ranks`, that of all the processes of the fullest machine.
+int64_t predict_host_bytes(const Plan& plan, Engine& engine, bool all_ranks) {
   constexpr int64_t kCodeAndStacks = 5 * kMiB;
-  int64_t bytes = resident_bytes() + kCodeAndStacks;
-  const std::vector<std::string> weights = engine.model().variable_names();
-  for (const VariableSlot& slot : plan.program->variables) {
-    if (std::ranges::find(weights, slot.name) != weights.end()) bytes -= slot.type.bytes();
-  }
-  for (size_t i = 0; i < plan.devices.size(); ++i) {
-    const DeviceInfo& device = engine.backend().devices()[i];
-    if (device.rank != engine.backend().rank()) continue;
-    bytes += plan.devices[i].host_bytes + (device.shares_host_memory ? plan.devices[i].planned_bytes : 0);
-  }
+  int64_t base = resident_bytes() + kCodeAndStacks;
+  const std::vector<std::string> names = engine.model().variable_names();
+  const std::set<std::string> weights(names.begin(), names.end());
+  for (const VariableSlot& slot : plan.program->variables) base -= weights.contains(slot.name) ? slot.type.bytes() : 0;
+  const std::vector<DeviceInfo>& devices = engine.backend().devices();
+  const int64_t bytes = fullest_machine(devices, [&](int i) -> int64_t {
+    if (!all_ranks && devices[i].rank != engine.backend().rank()) return 0;
+    const bool opens_process =
+        i == 0 || devices[i].rank != devices[i - 1].rank || devices[i].machine != devices[i - 1].machine;
+    return (opens_process ? base : 0) + plan.devices[i].host_bytes +
+           (devices[i].shares_host_memory ? plan.devices[i].planned_bytes : 0);
+  });
   return std::max(bytes, peak_resident_bytes());
+}
+
+MachineUse machine_use(const Plan& plan, Engine& engine, const PlanOptions& asked) {
+  const std::vector<DeviceInfo>& devices = engine.backend().devices();
+  const PlanOptions& limits = engine.execution().plan;
+  MachineUse use{predict_host_bytes(plan, engine, true), inspect_host().memory_bytes,
+                 fullest_machine(devices, [&](int device) { return plan.devices[device].disk_bytes; }), *limits.disk};
+  if (!devices[0].is_only_described) return use;
+  // By default tensors may take half of a host, so one that is named is taken to be twice their share.
+  if (asked.host_memory) use.memory_limit = std::max(use.memory_limit, 2 * std::min(*asked.host_memory, INT64_MAX / 2));
+  const int machines = devices.back().machine + 1;
+  use.assumed = text(
+      "These GPUs are not here. {} taken to have {} of memory, of which tensors may wait in {}{}, and {} of disk{}.",
+      machines > 1 ? text("Each of their {} machines is", machines) : "Their machine is",
+      format_bytes(use.memory_limit), format_bytes(*limits.host_memory),
+      asked.host_memory ? "" : " (as here; say otherwise with --host-memory)", format_bytes(use.disk_limit),
+      asked.disk ? "" : " (as here; say otherwise with --disk)");
+  if (devices[0].name.starts_with("v100")) use.assumed += " A V100 is for planning only: ortrain does not run on it.";
+  return use;
+}
+
+std::string question_of(Engine& engine, const ProfileOptions& options) {
+  constexpr std::array kVerbs{"Train on", "Infer on", "Optimise"};
+  const std::vector<DeviceInfo>& devices = engine.backend().devices();
+  std::vector<std::string> kinds;
+  for (auto first = devices.begin(); first != devices.end();) {
+    const auto last = std::find_if(first, devices.end(), [&](const DeviceInfo& d) { return d.model != first->model; });
+    kinds.push_back(last - first > 1 ? text("{} x {}", last - first, first->model) : first->model);
+    first = last;
+  }
+  const Port& input = engine.model().inputs().front();
+  const Shape size = options.size.empty() && input.is_image() ? spatial_extent(input.example) : options.size;
+  return text("{} a batch of {}{} in {} with {}", kVerbs[static_cast<int>(options.work)], options.batch,
+              size.empty() ? "" : " at " + to_string(size), name_of(engine.backend().options().precision),
+              listing(kinds));
+}
+
+// Plans the same step in the narrowest type that all the devices have. Nothing unless that is clearly better.
+std::optional<std::string> faster_precision(Engine& engine, const ProfileOptions& options, const Plan& plan) {
+  const Precision present = engine.backend().options().precision;
+  if (present == Precision::bf16 || present == Precision::fp16 || !engine.is_alone()) return std::nullopt;
+  for (const Precision precision : {Precision::bf16, Precision::fp16}) {
+    const auto has_it = [&](const DeviceInfo& device) { return std::ranges::count(device.precisions, precision) > 0; };
+    if (!std::ranges::all_of(engine.backend().devices(), has_it)) continue;
+    ExecutionOptions execution = engine.execution();
+    execution.precision = precision;
+    execution.autotune = false;
+    Observer deaf;
+    const Plan other = make_plan(profiled_graph(engine, options), *open_backend(execution, deaf), execution.plan);
+    if (!other.fits || (plan.fits && other.predicted_seconds > 0.85 * plan.predicted_seconds)) return std::nullopt;
+    return text("With --precision {} {}a step is predicted to take {}.", name_of(precision),
+                plan.fits ? "" : "it fits, and ", format_duration(other.predicted_seconds));
+  }
+  return std::nullopt;
 }
 
 // A short stretch of random numbers, over and over: drawing every element could take longer than a GPU's step.
@@ -136,9 +195,12 @@ std::string draw_stage(Engine& engine, ProfileOptions options, const std::string
 
 Profile profile(Engine& engine, const ProfileOptions& options) {
   const Graph graph = profiled_graph(engine, options);
-  Profile result{.plan = make_plan(graph, engine.backend(), engine.execution().plan)};
-  result.host_bytes = predict_host_bytes(result.plan, engine);
-  if (options.runs > 0 && result.plan.fits) {
+  Profile result{question_of(engine, options), make_plan(graph, engine.backend(), engine.execution().plan)};
+  result.machine = machine_use(result.plan, engine, options.asked);
+  result.host_bytes = predict_host_bytes(result.plan, engine, false);
+  // Before a run takes the devices' memory.
+  if (auto advice = faster_precision(engine, options, result.plan)) result.advice.push_back(std::move(*advice));
+  if (options.runs > 0 && result.fits()) {
     result.step_seconds = measure(engine, graph, result.plan, options.runs);
     result.timeline = engine.session().timeline();
     result.measured_host_bytes = peak_resident_bytes();

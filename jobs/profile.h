@@ -19,6 +19,7 @@ struct ProfileOptions {
   Mode mode{.batch_statistics = true, .dropout = true};
   int64_t runs = 0;  // Timed steps, after one to warm up.
   bool find_largest = false;
+  PlanOptions asked;  // As the user gave them, without what the machine has filled in.
 };
 
 // What fits at full speed. Within a budget anything larger still runs, but more slowly.
@@ -31,15 +32,31 @@ struct Largest {
   bool is_quick_at_any_size = false;  // Even at the largest that was tried.
 };
 
+// What the fullest machine must have, and what each has.
+struct MachineUse {
+  int64_t memory_bytes = 0;
+  int64_t memory_limit = 0;
+  int64_t disk_bytes = 0;
+  int64_t disk_limit = 0;
+  std::string assumed;  // A sentence on where the limits of machines that are not here come from.
+
+  bool fits() const { return memory_bytes <= memory_limit && disk_bytes <= disk_limit; }
+};
+
 struct Profile {
-  Plan plan;               // It need not fit.
-  int64_t host_bytes = 0;  // The predicted peak resident memory of the process.
+  std::string question;  // "Train on 4 x 512x512 with 2 x t4 in fp16"
+  Plan plan;             // It need not fit.
+  MachineUse machine;
+  int64_t host_bytes = 0;  // The predicted peak resident memory of the process, on the fullest machine.
   std::optional<double> step_seconds;
   std::optional<int64_t> measured_host_bytes;
   Timeline timeline;  // Measured if there is a step_seconds, and else predicted.
   // Of several devices: the predicted time for all the work on one of them, over their summed time.
   std::optional<double> efficiency;
   std::optional<Largest> largest;
+  std::vector<std::string> advice;
+
+  bool fits() const { return plan.fits && machine.fits(); }
 };
 
 // The graph that the work would run on images of that size.

@@ -20,7 +20,8 @@ ProfileOptions step_of(const Recipe& recipe) {
           .optimizer = recipe.optimizer,
           .mode = recipe.mode,
           .runs = recipe.study.run ? *recipe.steps : 0,
-          .find_largest = recipe.study.largest};
+          .find_largest = recipe.study.largest,
+          .asked = recipe.execution.plan};
 }
 
 std::string describe(const DeviceInfo& device) {

@@ -238,8 +238,9 @@ Descriptor describe_to_cudnn(const Gpu& gpu) {
       R"("warpSize":32,"maxSharedMemoryPerBlock":49152,"reservedSharedMemoryPerBlock":{},"maxRegistersPerSM":65536,)"
       R"("regsPerBlock":65536,"maxThreadsPerBlock":1024,"maxBlockSize":[1024,1024,64],)"
       R"("maxGridSize":[2147483647,65535,65535]}})",
-      gpu.capability * 10, gpu.model, gpu.multiprocessors, gpu.memory_bytes, gpu.cache_bytes, gpu.clock_khz,
-      gpu.memory_clock_khz, gpu.shared_bytes_per_block, gpu.threads_per_multiprocessor,
+      // cuDNN has dropped Volta, whose plans are therefore made with the workspaces of Turing.
+      std::max(gpu.capability, 75) * 10, gpu.model, gpu.multiprocessors, gpu.memory_bytes, gpu.cache_bytes,
+      gpu.clock_khz, gpu.memory_clock_khz, gpu.shared_bytes_per_block, gpu.threads_per_multiprocessor,
       gpu.threads_per_multiprocessor / 64, CUDART_VERSION, gpu.capability < 80 ? 0 : 1024);
   return Builder(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
       .set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, json.c_str(), json.size() + 1)

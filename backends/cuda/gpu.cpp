@@ -131,9 +131,11 @@ std::string list_names(const std::vector<Gpu>& gpus) {
 }
 
 // The peak for one multiprocessor in one clock, with sums in f32.
-double flops_per_clock(int capability, Precision precision) {
+double flops_per_clock(const Gpu& gpu, Precision precision) {
+  const int capability = gpu.capability;
   if (precision == Precision::fp32) return capability <= 80 ? 128 : 256;
-  double narrow = 1024;
+  // A GeForce sums in f32 at half the rate of its professional twin.
+  double narrow = gpu.model.find("GeForce") != std::string::npos ? 512 : 1024;
   if (capability == 80) narrow = 2048;
   if (capability == 90) narrow = 4096;
   if (capability / 10 == 10) narrow = 8192;
@@ -142,6 +144,7 @@ double flops_per_clock(int capability, Precision precision) {
 
 // One way.
 double nvlink_bytes_per_second(int capability) {
+  if (capability == 70) return 150e9;
   if (capability == 80) return 300e9;
   if (capability == 90) return 450e9;
   return capability / 10 == 10 ? 900e9 : 50e9;
@@ -197,21 +200,20 @@ DeviceInfo Gpu::info(Precision precision) const {
   constexpr double kArithmeticShare = 0.5;
   constexpr double kTransferShare = 0.8;
   const double pcie = kTransferShare * (capability >= 90 ? 63e9 : capability >= 80 ? 31.5e9 : 15.75e9);
-  return {
-      .name = name,
-      .model = model,
-      .memory_bytes = memory_bytes,
-      .is_only_described = is_described(),
-      .replays = true,
-      .uuid = uuid,
-      .fingerprint = is_described() ? "" : text("{}, {} multiprocessors; {}", model, multiprocessors, software()),
-      .precisions = precisions(),
-      .flops_per_second = kArithmeticShare * flops_per_clock(capability, precision) * multiprocessors * clock_khz * 1e3,
-      .memory_bytes_per_second = kTransferShare * 2 * memory_clock_khz * 1e3 * memory_bus_bits / 8,
-      .link_bytes_per_second = has_nvlink ? kTransferShare * nvlink_bytes_per_second(capability) : pcie,
-      .link_latency_seconds = has_nvlink ? 8e-6 : 15e-6,
-      .host_bytes_per_second = pcie,
-      .launch_seconds = 4e-6};
+  return {.name = name,
+          .model = model,
+          .memory_bytes = memory_bytes,
+          .is_only_described = is_described(),
+          .replays = true,
+          .uuid = uuid,
+          .fingerprint = is_described() ? "" : text("{}, {} multiprocessors; {}", model, multiprocessors, software()),
+          .precisions = precisions(),
+          .flops_per_second = kArithmeticShare * flops_per_clock(*this, precision) * multiprocessors * clock_khz * 1e3,
+          .memory_bytes_per_second = kTransferShare * 2 * memory_clock_khz * 1e3 * memory_bus_bits / 8,
+          .link_bytes_per_second = has_nvlink ? kTransferShare * nvlink_bytes_per_second(capability) : pcie,
+          .link_latency_seconds = has_nvlink ? 8e-6 : 15e-6,
+          .host_bytes_per_second = pcie,
+          .launch_seconds = 4e-6};
 }
 
 std::vector<Gpu> described_gpus() {
@@ -221,8 +223,23 @@ std::vector<Gpu> described_gpus() {
       {"h200", "NVIDIA H200", 90, 132, 150000 * kMB, 50 * kMiB, 232448, 2048, 1980000, 3201000, 6016, true},
       {"b200", "NVIDIA B200", 100, 148, 191000 * kMB, 126 * kMiB, 232448, 2048, 1965000, 3996000, 7680, true},
       {"a100", "NVIDIA A100-SXM4-80GB", 80, 108, 85000 * kMB, 40 * kMiB, 166912, 2048, 1410000, 1593000, 5120, true},
+      {"a100-40gb", "NVIDIA A100-SXM4-40GB", 80, 108, 42300 * kMB, 40 * kMiB, 166912, 2048, 1410000, 1215000, 5120,
+       true},
+      {"a10", "NVIDIA A10", 86, 72, 23700 * kMB, 6 * kMiB, 101376, 1536, 1695000, 6251000, 384, false},
+      {"l4", "NVIDIA L4", 89, 58, 23600 * kMB, 48 * kMiB, 101376, 1536, 2040000, 6251000, 192, false},
       {"l40s", "NVIDIA L40S", 89, 142, 47600 * kMB, 96 * kMiB, 101376, 1536, 2520000, 9001000, 384, false},
       {"t4", "Tesla T4", 75, 40, 15600 * kMB, 4 * kMiB, 65536, 1024, 1590000, 5001000, 256, false},
+      {"v100", "Tesla V100-SXM2-16GB", 70, 80, 16900 * kMB, 6 * kMiB, 98304, 2048, 1530000, 877000, 4096, true},
+      {"v100-32gb", "Tesla V100-SXM2-32GB", 70, 80, 34000 * kMB, 6 * kMiB, 98304, 2048, 1530000, 877000, 4096, true},
+      {"rtx3090", "NVIDIA GeForce RTX 3090", 86, 82, 25300 * kMB, 6 * kMiB, 101376, 1536, 1695000, 9751000, 384, false},
+      {"rtx4080", "NVIDIA GeForce RTX 4080", 89, 76, 16800 * kMB, 64 * kMiB, 101376, 1536, 2505000, 11201000, 256,
+       false},
+      {"rtx4090", "NVIDIA GeForce RTX 4090", 89, 128, 25300 * kMB, 72 * kMiB, 101376, 1536, 2520000, 10501000, 384,
+       false},
+      {"rtx5080", "NVIDIA GeForce RTX 5080", 120, 84, 16600 * kMB, 64 * kMiB, 101376, 1536, 2617000, 15001000, 256,
+       false},
+      {"rtx5090", "NVIDIA GeForce RTX 5090", 120, 170, 33600 * kMB, 96 * kMiB, 101376, 1536, 2407000, 14001000, 512,
+       false},
       {"gpu", "a mid-range GPU (sm_86)", 86, 72, 24 * kGiB, 6 * kMiB, 101376, 1536, 1695000, 6251000, 384, false},
   };
 }

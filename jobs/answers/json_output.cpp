@@ -76,7 +76,8 @@ Json device_plan_json(const DevicePlan& device) {
           {"host_calls", device.host_calls},
           {"disk_bytes", device.disk_bytes},
           {"sent_bytes", device.sent_bytes},
-          {"moved_bytes", device.moved_bytes}};
+          {"moved_bytes", device.moved_bytes},
+          {"tiles", device.tiles}};
 }
 
 Json steps_json(int64_t steps, double loss, double step_seconds, const Plan& plan) {
@@ -90,7 +91,9 @@ Json steps_json(int64_t steps, double loss, double step_seconds, const Plan& pla
 std::string dump(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 Json plan_json(const Plan& plan) {
-  return {{"strategy", name_of(plan.strategy)}, {"devices", list_json(plan.devices, device_plan_json)}};
+  return {{"strategy", name_of(plan.strategy)},
+          {"mesh", plan.mesh},
+          {"devices", list_json(plan.devices, device_plan_json)}};
 }
 
 std::string to_json(const TrainResult& result, const std::vector<std::string>& class_names) {

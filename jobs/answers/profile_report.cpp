@@ -15,18 +15,18 @@ constexpr size_t kRowsShown = 8;
 
 void add_memory_lines(const Plan& plan, std::vector<std::string>& lines) {
   constexpr std::array kHeadings{"weights", "optimiser", "activations", "gradients", "workspace", "transfers"};
-  std::string heading = text("\n{:<10}", "at peak");
+  std::string heading = text("\n{:<14}", "at peak");
   for (const char* name : kHeadings) heading += text("{:>12}", name);
   lines.push_back(heading);
   for (int device = 0; device < std::ssize(plan.devices); ++device) {
     const MemoryUse use = memory_use(*plan.program, device);
-    lines.push_back(text("{:<10}", plan.devices[device].name));
+    lines.push_back(text("{:<14}", label_of(plan, device)));
     for (int64_t bytes : use.alive[use.peak]) lines.back() += text("{:>12}", format_bytes(bytes));
   }
   const auto fullest = std::ranges::max_element(plan.devices, {}, &DevicePlan::planned_bytes);
   const MemoryUse use = memory_use(*plan.program, static_cast<int>(fullest - plan.devices.begin()));
-  lines.push_back(
-      text("\nalive at the peak on {}, the largest of {} layers and variables:", fullest->name, use.at_peak.size()));
+  lines.push_back(text("\nalive at the peak on {}, the largest of {} layers and variables:",
+                       label_of(plan, static_cast<int>(fullest - plan.devices.begin())), use.at_peak.size()));
   for (size_t i = 0; i < std::min(kRowsShown, use.at_peak.size()); ++i) {
     lines.push_back(text("{:>12}  {}", format_bytes(use.at_peak[i].second), use.at_peak[i].first));
   }
@@ -42,27 +42,48 @@ void add_time_lines(const Profile& profile, std::vector<std::string>& lines) {
   }
   lines.emplace_back("\nbusy:");
   for (size_t i = 0; i < use.busy.size(); ++i)
-    lines.back() += text(" {} {:.0f}%", profile.plan.devices[i].name, 100 * use.busy[i]);
+    lines.back() += text(" {} {:.0f}%", label_of(profile.plan, static_cast<int>(i)), 100 * use.busy[i]);
 }
 
 template <typename Amount>
 Json to_object(const std::vector<std::pair<std::string, Amount>>& rows) {
-  Json object = Json::object();
-  for (const auto& [name, amount] : rows) object[name] = amount;
-  return object;
+  // The names differ, and looking each one up would take time that grows with their square.
+  return Json::object_t(rows.begin(), rows.end());
 }
 
 }  // namespace
 
+std::string verdict(const Profile& profile) {
+  const MachineUse& machine = profile.machine;
+  if (!profile.plan.fits) {
+    return text("does not fit the devices; the least that would do is planned here, with --memory {}MiB",
+                ceil_div(std::ranges::max(profile.plan.devices, {}, &DevicePlan::planned_bytes).planned_bytes, kMiB));
+  }
+  if (machine.fits()) return text("fits, with strategy {}", name_of(profile.plan.strategy));
+  return text("does not fit the host: it needs {} of memory, and has {}; lower --memory or --host-memory",
+              format_bytes(machine.memory_bytes), format_bytes(machine.memory_limit));
+}
+
+std::string label_of(const Plan& plan, int device) {
+  const std::string& name = plan.devices[device].name;
+  return std::ranges::count(plan.devices, name, &DevicePlan::name) > 1 ? text("{} #{}", name, device) : name;
+}
+
+std::vector<std::string> remarks(const Profile& profile) {
+  std::vector<std::string> lines = profile.plan.notes;
+  if (!profile.machine.assumed.empty()) lines.push_back(profile.machine.assumed);
+  lines.insert(lines.end(), profile.advice.begin(), profile.advice.end());
+  return lines;
+}
+
 std::vector<std::string> profile_lines(const Profile& profile) {
   const Plan& plan = profile.plan;
-  std::vector lines{plan.fits ? text("fits, with strategy {}", name_of(plan.strategy))
-                              : std::string("does not fit; the least that would do is planned below")};
-  lines.insert(lines.end(), plan.notes.begin(), plan.notes.end());
-  lines.push_back(text("\n{:<10}{:>12}{:>12}{:>12}{:>12}{:>12}{:>12}", "device", "planned", "budget", "on host",
+  std::vector<std::string> lines = remarks(profile);
+  lines.insert(lines.begin(), verdict(profile));
+  lines.push_back(text("\n{:<14}{:>12}{:>12}{:>12}{:>12}{:>12}{:>12}", "device", "planned", "budget", "on host",
                        "on disk", "sent", "GFLOP"));
   for (const DevicePlan& device : plan.devices) {
-    lines.push_back(text("{:<10}", device.name));
+    lines.push_back(text("{:<14}", label_of(plan, static_cast<int>(&device - plan.devices.data()))));
     for (int64_t bytes :
          {device.planned_bytes, device.budget_bytes, device.host_bytes, device.disk_bytes, device.sent_bytes}) {
       lines.back() += text("{:>12}", format_bytes(bytes));
@@ -73,6 +94,10 @@ std::vector<std::string> profile_lines(const Profile& profile) {
   if (profile.step_seconds) add_time_lines(profile, lines);
   lines.push_back(text("\nthe process's peak memory: {} predicted", format_bytes(profile.host_bytes)));
   if (profile.measured_host_bytes) lines.back() += text(", {} measured", format_bytes(*profile.measured_host_bytes));
+  const MachineUse& machine = profile.machine;
+  lines.push_back(text("the fullest machine: {} of {} of memory, {} of {} of disk", format_bytes(machine.memory_bytes),
+                       format_bytes(machine.memory_limit), format_bytes(machine.disk_bytes),
+                       format_bytes(machine.disk_limit)));
   lines.push_back(text("a step: {} predicted", format_duration(plan.predicted_seconds)));
   if (profile.step_seconds) lines.back() += text(", {} measured", format_duration(*profile.step_seconds));
   if (profile.efficiency) lines.push_back(text("parallel efficiency: {:.0f}% predicted", 100 * *profile.efficiency));
@@ -89,7 +114,7 @@ std::vector<std::string> profile_lines(const Profile& profile) {
 }
 
 std::string profile_json(const Profile& profile) {
-  Json json = {{"fits", profile.plan.fits}};
+  Json json = {{"fits", profile.fits()}};
   json.update(plan_json(profile.plan));
   const TimeUse time = time_use(profile.timeline);
   for (int device = 0; device < std::ssize(profile.plan.devices); ++device) {
@@ -101,6 +126,10 @@ std::string profile_json(const Profile& profile) {
     if (profile.step_seconds) entry["busy"] = time.busy[device];
   }
   json["host_bytes"] = profile.host_bytes;
+  json["machine"] = {{"memory_bytes", profile.machine.memory_bytes},
+                     {"memory_limit", profile.machine.memory_limit},
+                     {"disk_bytes", profile.machine.disk_bytes},
+                     {"disk_limit", profile.machine.disk_limit}};
   json["predicted_seconds"] = profile.plan.predicted_seconds;
   if (profile.efficiency) json["predicted_efficiency"] = *profile.efficiency;
   if (const std::optional<Largest>& largest = profile.largest)
@@ -112,7 +141,7 @@ std::string profile_json(const Profile& profile) {
     json["seconds_by_kernel"] = to_object(time.by_kernel);
     json["seconds_by_layer"] = to_object(time.by_layer);
   }
-  json["notes"] = profile.plan.notes;
+  json["notes"] = remarks(profile);
   return dump(json);
 }
 
@@ -123,7 +152,7 @@ std::string profile_trace(const Profile& profile) {
     events.push_back({{"ph", "M"}, {"name", what}, {"pid", device}, {"tid", lane}, {"args", {{"name", name}}}});
   };
   for (int device = 0; device < std::ssize(program.devices); ++device) {
-    label("process_name", device, 0, program.devices[device].name + (profile.step_seconds ? "" : " (predicted)"));
+    label("process_name", device, 0, label_of(profile.plan, device) + (profile.step_seconds ? "" : " (predicted)"));
     for (int lane = 0; lane < kLaneCount; ++lane) label("thread_name", device, lane, name_of(static_cast<Lane>(lane)));
   }
   for (size_t index = 0; index < program.instructions.size(); ++index) {
