@@ -43,7 +43,10 @@ void for_each_index(const Region& box, const Visit& visit) {
   Shape at = origin_of(box);
   for (int64_t count = element_count(box); count > 0; --count) {
     visit(at);
-    for (size_t axis = box.size(); axis-- > 0 && ++at[axis] == box[axis].end;) at[axis] = box[axis].begin;
+    for (size_t axis = box.size(); axis-- > 0;) {
+      if (++at[axis] < box[axis].end) break;
+      at[axis] = box[axis].begin;
+    }
   }
 }
 

@@ -12,14 +12,8 @@ namespace ortrain::cuda {
 
 // Its thread calls no CUDA, which could block it too.
 class Alarm {
- public:
   using Clock = std::chrono::steady_clock;
-  using Seconds = std::chrono::duration<double>;
 
-  // The limit is ORTRAIN_GPU_TIMEOUT seconds, or ten minutes.
-  Alarm();
-
- private:
   struct Entry {
     const std::string& gpu;
     const char* what;  // Null for host code.
@@ -27,6 +21,11 @@ class Alarm {
   };
 
  public:
+  using Seconds = std::chrono::duration<double>;
+
+  // The limit is ORTRAIN_GPU_TIMEOUT seconds, or ten minutes.
+  Alarm();
+
   // Lives as long as something that may hang. Without `what`, as long as host code in a stream: waiting for that, and
   // for whatever follows it, is no hang.
   class Armed {

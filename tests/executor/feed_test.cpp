@@ -55,7 +55,7 @@ void expect_survives_failure(const Step& step, Backend& backend, const Plan& pla
     return variables_of(session);
   };
   Session session(backend, step.variables);
-  const int64_t sound = session.start(plan, feed_of(step, [](auto, auto) {}));
+  const int64_t sound = session.start(plan, feed_of(step, [](auto&&...) {}));
   std::atomic<int> reads = 0;
   const Feed broken{[&](const std::string& name, const Region&, void*) {
     if (reads++ == failing) fail("cannot read '{}'", name);
@@ -85,7 +85,7 @@ TEST(Feed, AVastInputPassesThroughASmallRingAndMayFailLate) {
 
   std::atomic<int> reads = 0;
   Session session(backend, {});
-  session.wait(session.start(plan, feed_of(step, [&](auto, auto) { ++reads; })));
+  session.wait(session.start(plan, feed_of(step, [&](auto&&...) { ++reads; })));
   const std::span<const float> x = step.inputs.at("x1").floats();
   double column = 0;
   for (size_t i = 7; i < x.size(); i += 4096) column += x[i];
@@ -120,11 +120,11 @@ TEST(Feed, TheNextInputIsReadWhileARunIsUnderWay) {
   const auto backend = cpu_devices(1);
   const Plan plan = make_plan(step.graph, *backend, {});
   std::atomic_flag next_is_read;
-  Feed first = feed_of(step, [](auto, auto) {});
-  first.write = [&](auto, auto, auto) { next_is_read.wait(false); };
+  Feed first = feed_of(step, [](auto&&...) {});
+  first.write = [&](auto&&...) { next_is_read.wait(false); };
   Session session(*backend, step.variables);
   session.start(plan, first);
-  EXPECT_EQ(session.start(plan, feed_of(step, [](auto, auto) {})), 2);
+  EXPECT_EQ(session.start(plan, feed_of(step, [](auto&&...) {})), 2);
   next_is_read.test_and_set();
   next_is_read.notify_all();
 }
@@ -135,7 +135,7 @@ TEST(Feed, TheWaitOfAnIdleDeviceIsCounted) {
   const Plan plan = make_plan(step.graph, *backend, {});
   Session session(*backend, {});
   EXPECT_EQ(session.seconds_waited_for_input(), 0);
-  const auto dawdle = [](auto, auto) { std::this_thread::sleep_for(std::chrono::milliseconds(200)); };
+  const auto dawdle = [](auto&&...) { std::this_thread::sleep_for(std::chrono::milliseconds(200)); };
   session.wait(session.start(plan, feed_of(step, dawdle)));
   EXPECT_GT(session.seconds_waited_for_input(), 0.02);
 }
@@ -144,8 +144,8 @@ TEST(Feed, AFailingWriteIsReportedAndSpoilsNothing) {
   const Step step = unet_step({});
   const auto backend = cpu_devices(2);
   const Plan plan = make_plan(step.graph, *backend, {});
-  Feed feed = feed_of(step, [](auto, auto) {});
-  feed.write = [](auto, auto, auto) { fail("the disk is full"); };
+  Feed feed = feed_of(step, [](auto&&...) {});
+  feed.write = [](auto&&...) { fail("the disk is full"); };
   Session session(*backend, step.variables);
   const int64_t run = session.start(plan, feed);
   expect_error([&] { session.wait(run); }, {"disk is full"});
