@@ -91,6 +91,19 @@ TEST_F(Expert, ALossIsTheSetsWhateverTheBatch) {
               1e-5);
 }
 
+TEST_F(Expert, TheReportShowsWhatIsConfusedAndWhere) {
+  // It takes 1 for class 0, and all above for class 2.
+  write_model("three.onnx", R"(g (float[N,1,H,W] x) => (float[N,3,H,W] y)
+      <float[3,1,1,1] w = {0, 0, 1}, float[3] b = {1.5, -9, 0}> { y = Conv(x, w, b) })");
+  write_npy("y.npy", Tensor({2, 1, 1, 2}, {1, 1, 1, 2}));
+  run("train three.onnx --val-images x.npy --val-masks y.npy --lr 0 --steps 1 --out run" + data);
+  const std::string page = bytes_of("run/report.html");
+  EXPECT_LT(page.find("33.3%"), page.find("66.7%"));
+  EXPECT_NE(page.find(R"(title="2 pixels">66.7%)"), std::string::npos);
+  EXPECT_NE(page.find("(page 1)<td>0.000"), std::string::npos);
+  EXPECT_NE(page.find("(page 2)<td>0.333"), std::string::npos);
+}
+
 TEST_F(Expert, MirroringsAndFurtherModelsAreAveraged) {
   write_model("shift.onnx", R"(g (float[N,1,H,W] x) => (float[N,1,H,W] y) <float[1,1,1,3] k = {4, 0, 0}> {
     y = Conv<pads=[0,1,0,1]>(x, k) })");

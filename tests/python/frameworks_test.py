@@ -48,6 +48,29 @@ class RoundTripTest(unittest.TestCase):
         ortrain.load_weights(net, model)
         np.testing.assert_allclose(net.eval()(x).detach(), model.predict(x), atol=1e-4)
 
+    def test_frozen_layers_stay_and_channels_drop_whole(self) -> None:
+        frozen = nn.BatchNorm2d(64).requires_grad_(False)
+        net = nn.Sequential(nn.Conv2d(1, 64, 1), nn.BatchNorm2d(64), frozen, nn.Dropout2d(0.5), nn.Conv2d(64, 1, 1))
+        x = torch.randn(1, 1, 8, 8)
+        model = ortrain.load(ortrain.export(net, x, self.file))
+        model.fit(x, x, loss="mse", optimizer="sgd", lr=0.1, steps=1, verbose=False)
+        before = net[4].weight.detach().clone()
+        ortrain.load_weights(net, model)
+        self.assertTrue((frozen.weight == 1).all() and (net[1].weight != 1).any())
+        self.assertTrue(16 <= (net[4].weight == before).sum() <= 48)
+
+    def test_a_module_is_a_loss(self) -> None:
+        net, x, y = nn.Conv2d(2, 3, 3, padding=1), torch.randn(4, 2, 12, 20), torch.randn(4, 3, 12, 20)
+
+        class Cosh(nn.Module):
+            def forward(self, output, target):
+                return ((output - target).exp() + (target - output).exp()).log().mean()
+
+        model = ortrain.load(ortrain.export(net, x, self.file))
+        model.fit(x, y, loss=Cosh(), task="values", optimizer="sgd", lr=1, steps=1, verbose=False)
+        Cosh()(net(x), y).backward()
+        np.testing.assert_allclose(model.weights()["weight"], (net.weight - net.weight.grad).detach(), atol=1e-5)
+
     def test_keras_trains_as_it_would_itself(self) -> None:
         layers = keras.layers
         image = keras.Input((None, None, 2))

@@ -4,8 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "ops/convolution.h"
+#include "ops/movement.h"
 #include "ops/reduce.h"
-#include "ops/resample.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -20,6 +21,7 @@ constexpr const char* kSoftCommon = "soft common";
 constexpr const char* kSoftBoth = "soft both";
 constexpr const char* kExclusive = "exclusive";
 constexpr const char* kSquaredError = "squared error";
+constexpr const char* kConfusion = "confusion";
 constexpr const char* kErrorPositions = "positions of the error";
 // These two are the greatest so far, and no sums.
 constexpr const char* kHighest = "highest target";
@@ -30,7 +32,6 @@ constexpr int64_t kMostConfusedClasses = 24;
 std::string denominator_of(std::string_view term, bool is_smoothed) {
   return text("loss denominator {}{}", term, is_smoothed ? ", less 1" : "");
 }
-std::string confusion_of(int64_t actual) { return text("predicted for class {}", actual); }
 
 double share(double part, double whole) { return whole > 0 ? part / whole : 1; }
 
@@ -69,20 +70,19 @@ void output_class_sums(Graph& graph, const Prediction& prediction, const Target&
   const auto output = [&](const std::string& name, const std::vector<ValueId>& pair, Scalar (*formula)(Scalars)) {
     graph.outputs.push_back({name, sum_by_class(graph, target, pair, formula, detail == Detail::cases)});
   };
-  const auto hit = [](Scalars x) { return x[0] * (0.5 <= x[1]); };
-  output(kHits, hard, hit);
+  output(kHits, hard, [](Scalars x) { return x[0] * (0.5 <= x[1]); });
   output(kPredicted, {hard[0]}, [](Scalars x) { return x[0]; });
   output(kActual, {hard[1]}, [](Scalars x) { return 0.5 <= x[0]; });
   output(kSoftCommon, soft, [](Scalars x) { return x[0] * x[1]; });
   output(kSoftBoth, soft, [](Scalars x) { return x[0] + x[1]; });
   if (!prediction.excludes) return;
   graph.outputs.push_back({kExclusive, fill(graph, {}, 1)});
-  Region channel = whole(graph.shape(target.values));
-  const int64_t classes = channel.back().end;
-  for (int64_t c = 0; detail == Detail::cases && classes <= kMostConfusedClasses && c < classes; ++c) {
-    channel.back() = {c, c + 1};
-    output(confusion_of(c), {hard[0], crop(graph, target.values, channel)}, hit);
-  }
+  const Shape shape = graph.shape(target.values);
+  if (detail != Detail::cases || shape.back() > kMostConfusedClasses) return;
+  // The sum over all positions of each pair of channels is what a pointwise weight's gradient is.
+  const ValueId truth = target.counted == kNoValue ? target.values : multiply(graph, target.values, target.counted);
+  const ValueId pairs = graph.add(ConvolutionWeightGradient(Window(shape.size() - 2), 1), {hard[0], truth});
+  graph.outputs.push_back({kConfusion, reshape(graph, pairs, {shape.back() * shape.back()})});
 }
 
 void output_squared_error(Graph& graph, const Prediction& prediction, const Target& target, Detail detail) {
@@ -125,7 +125,7 @@ void Tally::add(const NamedTensors& outputs, int64_t samples) {
 Tally Tally::of_sample(const NamedTensors& outputs, int64_t index) {
   Tally tally;
   for (const auto& [name, values] : outputs) {
-    if (name == kLossOutput || name.starts_with("loss ")) continue;
+    if (name == kLossOutput || name == kConfusion || name.starts_with("loss ")) continue;
     Region part = whole(values.shape());
     if (!part.empty()) part.front() = {index, index + 1};
     tally.add(name, values.cropped(part));
@@ -201,10 +201,10 @@ void Tally::score_classes(Scores& scores) const {
     if (predicted > 0 && predicted < positions) scores.constant_predictions = false;
     accuracy += excludes ? hits / positions : scores.classes.back().accuracy / channels;
     if (both > 0) occurring.push_back(c);
-    if (!sums_.contains(confusion_of(c))) continue;
+    if (!sums_.contains(kConfusion)) continue;
     scores.confusion.emplace_back();
     for (int64_t taken_for = 0; taken_for < channels; ++taken_for)
-      scores.confusion.back().push_back(sum(confusion_of(c), taken_for));
+      scores.confusion.back().push_back(sum(kConfusion, c * channels + taken_for));
   }
   const auto mean_of_occurring = [&] {
     const auto mean = [&](double ClassScores::* score) {

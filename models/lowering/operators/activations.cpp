@@ -91,7 +91,7 @@ Arrays dropout(Call& call) {
   const Array& x = call.input(0);
   const double rate = call.has(1) ? call.number(1) : call.node.real("ratio", 0.5F);
   if (!(rate >= 0 && rate < 1)) fail("its rate is {}, and must be at least 0 and below 1", rate);
-  if (!call.lowering.mode().dropout || rate == 0 || x.known) return {x};
+  if (!call.lowering.mode().dropout || rate == 0) return {x};
   const ValueId y = call.graph.add(Dropout(static_cast<float>(rate), call.lowering.next_dropout_salt()),
                                    {stored(call.graph, x, x.order), call.lowering.dropout_key()});
   return {graph_array(call.graph, y, x.order, x.type)};
