@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "compiler/program/program.h"
+#include "runtime/host.h"
 #include "runtime/process_memory.h"
 #include "runtime/units.h"
 
@@ -25,6 +26,12 @@ void Demands::require_fit() const { ortrain::require_fit(most_); }
 
 int64_t Demands::peak_bytes(Engine& engine, int64_t still_to_come) const {
   constexpr int64_t kCodeAndStacks = 5 * kMiB;
+  // For the pieces that pass through a raster's views. More threads than these are seldom at work together.
+  constexpr int64_t kReadersScratch = 6 * kMiB;
+  constexpr int kMostReaders = 16;
+  const int threads = engine.backend().options().threads;
+  const int readers = std::min(threads > 0 ? threads : inspect_host().cores, kMostReaders);
+  still_to_come += kCodeAndStacks + readers * kReadersScratch + most_host_bytes_;
   const int64_t all_variables = std::ranges::max(programs_, {}, [](const auto& one) { return one.second; }).second;
   int64_t fullest = 0;
   for (const auto& [devices, variable_bytes] : programs_) {
@@ -42,8 +49,7 @@ int64_t Demands::peak_bytes(Engine& engine, int64_t still_to_come) const {
   for (const VariableSlot& slot : most_.program->variables) {
     if (std::ranges::count(weights, slot.name) > 0) fullest -= slot.type.bytes();
   }
-  return std::max(resident_bytes() + kCodeAndStacks + fullest + most_host_bytes_ + still_to_come,
-                  peak_resident_bytes());
+  return std::max(resident_bytes() + fullest + still_to_come, peak_resident_bytes());
 }
 
 std::vector<size_t> worth_planning(const std::vector<Shape>& shapes, bool all) {

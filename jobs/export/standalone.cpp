@@ -186,7 +186,7 @@ class Exporter {
   // Masks are made of the output as it is, so that goes along with the probabilities, before them.
   Wire predicted(const Wire& input) {
     Wire output = graph_.network(input.transposed(what_.model.inputs().front().to_users()))
-                            .transposed(what_.model.outputs().front().to_ours);
+                      .transposed(what_.model.outputs().front().to_ours);
     if (what_.link().empty()) return output;
     const Wire probabilities =
         what_.link() == "Sigmoid" ? output.then("Sigmoid") : output.then("Softmax", {}, {{"axis", int64_t{axes_ + 1}}});
