@@ -1,6 +1,6 @@
 # The plug-in libortrain_cuda.so, built where the CUDA toolkit, cuDNN and NCCL are found.
 option(ORTRAIN_CUDA "Build the CUDA plug-in if its libraries are found" ON)
-option(ORTRAIN_ALL_GPUS "Compile for every GPU from sm_75 to sm_120, and not just to PTX that the driver compiles" OFF)
+option(ORTRAIN_ALL_GPUS "Compile for every GPU from sm_75 to sm_120, and not just for sm_80 and sm_90" OFF)
 if(NOT ORTRAIN_CUDA)
   return()
 endif()
@@ -38,10 +38,13 @@ file(GLOB kernels CONFIGURE_DEPENDS device/*.cu)
 add_library(ortrain_cuda SHARED ${kernels})
 target_link_libraries(ortrain_cuda PRIVATE ortrain_cuda_host CUDA::cublas ${NCCL_LIBRARY})
 target_link_options(ortrain_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
-# One architecture shows that the code assembles; its PTX runs on all later ones.
-set(architectures 75)
 if(ORTRAIN_ALL_GPUS)
   set(architectures 75-real 80-real 86-real 89-real 90-real 100-real 120)
+else()
+  # Most of nvcc's time goes into making PTX, so sm_80 and sm_90 share theirs, which converts bf16 in one instruction.
+  # The driver compiles it for later GPUs, and the other for Turing.
+  set(architectures 75-virtual)
+  target_compile_options(ortrain_cuda PRIVATE "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]")
 endif()
 set_target_properties(ortrain_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 20
                                               CUDA_RUNTIME_LIBRARY Static LINKER_LANGUAGE CXX)
