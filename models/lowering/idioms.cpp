@@ -414,7 +414,8 @@ void recognize_idioms(BoundModel& model, const std::map<ValueId, HeadRecord>& he
   idioms.rewrite({&Idioms::attend, &Idioms::merge_moves});
   idioms.rewrite({&Idioms::add_bias, &Idioms::extend_normalize, &Idioms::name_curve, &Idioms::gate_channels,
                   &Idioms::pool_globally});
-  idioms.rewrite({&Idioms::split_channels, &Idioms::convolve_before_enlarging});
+  idioms.rewrite({&Idioms::split_channels});
+  idioms.rewrite({&Idioms::convolve_before_enlarging});
   for (size_t i = 0; i < model.outputs.size(); ++i) {
     model.outputs[i].value = graph.outputs[2 * i].value;
     model.outputs[i].logits = graph.outputs[2 * i + 1].value;

@@ -60,20 +60,17 @@ namespace {
 // target = the sum of weight_of(i) * source_of(i) for i below `terms`, over `count` elements.
 template <typename T, typename SourceOf, typename WeightOf>
 HWY_INLINE void add_runs(int64_t terms, SourceOf source_of, WeightOf weight_of, int64_t count, T* target) {
-  const hn::ScalableTag<T> tag;
-  const auto sum = [&](auto load) ORTRAIN_INLINE {
-    auto total = hn::Mul(load(source_of(0)), hn::Set(tag, weight_of(0)));
-    for (int64_t term = 1; term < terms; ++term)
-      total = hn::MulAdd(load(source_of(term)), hn::Set(tag, weight_of(term)), total);
-    return total;
+  const auto add_from = [&](int64_t i, auto lanes) ORTRAIN_INLINE {
+    for (const int64_t step = hn::Lanes(lanes); i + step <= count; i += step) {
+      auto total = hn::Mul(hn::LoadU(lanes, source_of(0) + i), hn::Set(lanes, weight_of(0)));
+      for (int64_t term = 1; term < terms; ++term)
+        total = hn::MulAdd(hn::LoadU(lanes, source_of(term) + i), hn::Set(lanes, weight_of(term)), total);
+      hn::StoreU(total, lanes, target + i);
+    }
+    return i;
   };
-  int64_t i = 0;
-  for (const int64_t lanes = hn::Lanes(tag); i + lanes <= count; i += lanes) {
-    hn::StoreU(sum([&](const T* run) ORTRAIN_INLINE { return hn::LoadU(tag, run + i); }), tag, target + i);
-  }
-  if (i < count)
-    hn::StoreN(sum([&](const T* run) ORTRAIN_INLINE { return hn::LoadN(tag, run + i, count - i); }), tag, target + i,
-               count - i);
+  // Runs of a few classes are common, and masked stores are slow on some processors.
+  add_from(add_from(add_from(0, hn::ScalableTag<T>()), hn::CappedTag<T, 4>()), hn::CappedTag<T, 1>());
 }
 
 // `axis` is the last outside the run. `joined` is as long as one of the source's rows.

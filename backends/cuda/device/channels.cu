@@ -94,6 +94,8 @@ struct TakeMoments {
 // The two ways to a packet of a ChannelGradient's dy.
 template <typename Packets>
 struct StoredGradient {
+  static constexpr int kAtOnce = 2;
+
   ORTRAIN_DEVICE StoredGradient(const ChannelGradient& /*work*/, const Column& /*column*/) {}
 
   ORTRAIN_DEVICE Packet operator()(const ChannelGradient& work, const Column& column, int64_t pixel) const {
@@ -103,6 +105,8 @@ struct StoredGradient {
 
 template <typename Packets>
 struct ProjectedGradient {
+  static constexpr int kAtOnce = 4;  // A pixel has only one wide load.
+
   ORTRAIN_DEVICE ProjectedGradient(const ChannelGradient& work, const Column& column) {
     ORTRAIN_FOR_LANES(k, ChannelGradient::kMostProjected) {
       if (k < work.projected)
@@ -127,7 +131,7 @@ template <typename Packets, typename Gradient, typename Use>
 ORTRAIN_DEVICE void for_gradients(const ChannelGradient& work, const Column& column, Use use) {
   const Gradient gradient(work, column);
   const auto index = [&](int64_t pixel) { return pixel * work.shape.channels + column.channel; };
-  for_pixels<Packets, 2>(
+  for_pixels<Packets, Gradient::kAtOnce>(
       column,
       [&](int64_t pixel) {
         return PacketPair{Packets::load(work.x, index(pixel), column.count), gradient(work, column, pixel)};
