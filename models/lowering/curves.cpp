@@ -20,7 +20,12 @@ std::optional<CurveKind> curve_of(const std::function<double(double)>& formula) 
       return std::abs(formula(x) - curve_at(curve, x).value) <= 2e-7 * std::min(std::abs(x), x > 0 ? HUGE_VAL : 16);
     };
     bool matches = true;
-    for (double x = 1e-3; matches && x < 3e38; x *= x < 16 ? 1.1 : 1e3) matches = agrees(x) && agrees(-x);
+    // Steps of a tenth from 0.001 to 16, and then of a thousandfold to 1e37.
+    constexpr int kNear = 102;
+    for (int step = 0; matches && step <= kNear + 12; ++step) {
+      const double x = 1e-3 * std::pow(1.1, std::min(step, kNear)) * std::pow(1e3, std::max(step - kNear, 0));
+      matches = agrees(x) && agrees(-x);
+    }
     if (matches) return curve;
   }
   return std::nullopt;
