@@ -57,8 +57,8 @@ TEST(ReferencePlan, OnOneH100) {
                                 format_bytes(plan.devices.front().planned_bytes)));
   EXPECT_TRUE(plan.fits);
   EXPECT_LE(plan.devices.front().planned_bytes, 12 * kGiB);
-  EXPECT_LE(costs.launches, 660);
-  EXPECT_LE(per_pixel, 11500);
+  EXPECT_LE(costs.launches, 420);
+  EXPECT_LE(per_pixel, 8900);
   EXPECT_LE(costs.largest_workspace, 300 * kMiB);
   EXPECT_EQ(costs.ops["Update"], 1);
   EXPECT_EQ(costs.ops["Transpose"] + costs.ops["Concat"], 0);
