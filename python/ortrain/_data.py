@@ -71,7 +71,7 @@ def _arrays_of(batch: object) -> tuple[Array, ...]:
         return images_of(batch), as_array(_entry(batch, _TARGET_KEYS)), *weights
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
         raise _core.Error(
-            f"each batch must be (images, targets), with weights as a third item, or a dict: not a {type(batch).__name__}."
+            f"each batch must be (images, targets[, weights]) or a dict, and not this {type(batch).__name__}."
         )
     return tuple(map(as_array, batch))
 
