@@ -123,6 +123,7 @@ Directory Directory::describe(const TiffFile& tiff, int64_t channels) {
       .tiled = TIFFIsTiled(tiff.get()) != 0,
       .planar = tiff.field<uint16_t>(TIFFTAG_PLANARCONFIG, 0) == PLANARCONFIG_SEPARATE,
       .is_extra = (tiff.field<uint32_t>(TIFFTAG_SUBFILETYPE, 0) & (FILETYPE_REDUCEDIMAGE | FILETYPE_MASK)) != 0};
+  if (result.photometric == PHOTOMETRIC_MASK) result.photometric = PHOTOMETRIC_MINISBLACK;
   result.channels =
       samples > 1 && samples != channels && ends_in_alpha(tiff, result.photometric) ? samples - 1 : samples;
   result.block_samples = result.planar ? 1 : samples;

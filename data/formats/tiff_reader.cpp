@@ -98,6 +98,16 @@ Raster pixels_of(const std::shared_ptr<const Pages>& pages, bool volumes) {
   return upright(joined_channels(std::move(channels)), pages->first().orientation);
 }
 
+// Drops the last channel, and leaves NaN where that is zero.
+Raster with_gaps_at_zeros(const Raster& pixels) {
+  const int64_t channels = pixels.channels() - 1;
+  return mapped(pixels, channels, [channels](const float* from, float* to, int64_t count) {
+    for (; count > 0; --count, from += channels + 1, to += channels) {
+      for (int64_t c = 0; c < channels; ++c) to[c] = from[channels] == 0 ? NAN : from[c];
+    }
+  });
+}
+
 // Whether colours only grow or only fall with the index, as those do that tint a measurement.
 bool is_ramp(const std::vector<Colour>& palette) {
   const auto is_monotonic = [&](int c) {
@@ -114,7 +124,8 @@ class TiffSurvey {
     require_open();
     facts_.description = tiff_->field<const char*>(TIFFTAG_IMAGEDESCRIPTION, "");
     dialect_ = dialect_of(facts_.description);
-    pages_ = all_directories();
+    const Directories all = all_directories();
+    pages_ = all;
     if (dialect_ != Dialect::ome) pages_ = of_full_resolution();
     const Directory first = pages_.front();
     first.require_readable(path);
@@ -123,11 +134,13 @@ class TiffSurvey {
     facts_.pixels_a_unit = {tiff_->field<float>(TIFFTAG_XRESOLUTION, 1), tiff_->field<float>(TIFFTAG_YRESOLUTION, 1)};
     if (pages_.size() == 1) add_bare_pages();
     facts_.pages = std::ssize(pages_);
+    if (pages_.size() == 1 && first.photometric != PHOTOMETRIC_PALETTE) coverage_ = coverage_of(first, all);
   }
 
   std::vector<Stack> stacks() {
     std::vector<Stack> result;
     for (Series& series : series_of(facts_, options_)) result.push_back(stack_of(std::move(series)));
+    if (coverage_) apply_coverage(result.front());
     return result;
   }
 
@@ -215,6 +228,28 @@ class TiffSurvey {
     for (size_t image = 0; image < pages_.size(); ++image) pages_[image].offset = start + image * bytes;
   }
 
+  // A map with no no-data value may say what it covers by a mask band, or by an alpha that the model does not take.
+  std::optional<Directory> coverage_of(const Directory& first, const Directories& all) const {
+    if (read_geo_tags(*tiff_).geo_tags.empty() || read_no_data(*tiff_)) return std::nullopt;
+    const auto band = std::ranges::find_if(all, [&](const Directory& page) {
+      return page.is_extra && page.bits == 1 && page.shape() == Shape{first.depth, first.height, first.width, 1};
+    });
+    if (band != all.end()) return *band;
+    const Directory with_alpha = Directory::describe(*tiff_, first.channels + 1);
+    return with_alpha.channels > first.channels ? std::optional(with_alpha) : std::nullopt;
+  }
+
+  void apply_coverage(Stack& stack) {
+    pages_ = {*coverage_};
+    const Stack coverage = stack_of({.pages = {0}});
+    stack.pixels = [own = stack.pixels, other = coverage.pixels, is_band = coverage_->is_extra] {
+      return with_gaps_at_zeros(is_band ? joined_channels({own(), other()}) : other());
+    };
+    stack.image.no_data = NAN;
+    stack.decoded_bytes = coverage.decoded_bytes + (coverage_->is_extra ? stack.decoded_bytes : 0);
+    stack.block_bytes += coverage.block_bytes;
+  }
+
   Image image_of(const Directory& first, const Series& series) {
     if (!first.bare) open_at(first.offset);
     const WorldPlace on_a_map = read_geo_tags(*tiff_);
@@ -272,6 +307,7 @@ class TiffSurvey {
   TiffFacts facts_;
   Dialect dialect_ = Dialect::plain;
   Directories pages_;
+  std::optional<Directory> coverage_;
 };
 
 }  // namespace

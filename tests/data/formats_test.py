@@ -156,6 +156,23 @@ class Formats(unittest.TestCase):
                     np.testing.assert_allclose(file.transform, transform * Affine.scale(2), atol=1e-6)
                     np.testing.assert_array_equal(file.read_masks(1) == 0, heights[0, ::2, ::2] == -9999)
 
+    def test_a_maps_alpha_or_mask_band_is_no_data(self):
+        colours = RANDOM.integers(0, 256, (3, 40, 48), dtype=np.uint8)
+        colours[:, 30:] = 0
+        covered = np.full((1, 40, 48), 255, np.uint8)
+        covered[:, 5:20, 10:30] = 0
+        form = {"height": 40, "width": 48, "dtype": "uint8", "crs": "EPSG:32633", "transform": TURNED}
+        for interleave in ("pixel", "band"):
+            options = {"photometric": "RGB", "alpha": "YES", "interleave": interleave}
+            with rasterio.open(self.folder / f"{interleave}.tif", "w", count=4, **form, **options) as file:
+                file.write(np.concatenate([colours, covered]))
+        with rasterio.open(self.folder / "masked.tif", "w", count=3, **form) as file:
+            file.write(colours)
+            file.write_mask(covered[0])
+        for name in ("pixel", "band", "masked"):
+            with rasterio.open(self.infer(f"{name}.tif", f"{name}_values.tif", 3)) as file:
+                np.testing.assert_allclose(file.read(), np.where(covered, colours / 255, np.nan), atol=1e-6)
+
     def test_volumes_keep_their_place(self):
         scan = RANDOM.normal(size=(8, 6, 5)).astype(np.float32)
         for kind in (nibabel.Nifti1Image, nibabel.Nifti2Image):
