@@ -46,6 +46,17 @@ TEST_F(Train, ARunOfVersion1OpensAndGoesOn) {
   EXPECT_NEAR(resumed["best"]["validation"]["loss"], 1.410547, 1e-4);
 }
 
+// It was stored in another folder, so its paths are typed again.
+TEST_F(Train, ARunOfVersion2OpensAndGoesOn) {
+  fs::copy(ORTRAIN_STORED_RUNS "/version2", ".", fs::copy_options::recursive | fs::copy_options::overwrite_existing);
+  fs::remove_all("cells");
+  run("new cells --out cells --count 4 --side 32");
+  EXPECT_NEAR(run("eval run/last.onnx" + data)["loss"], 1.349366, 1e-4);
+  const auto resumed = run("train unet.onnx --steps 6 --out run --resume" + data);
+  EXPECT_NEAR(resumed["loss"], 1.756343, 1e-3);
+  EXPECT_NEAR(resumed["best"]["validation"]["loss"], 1.436018, 1e-4);
+}
+
 TEST_F(Train, EveryStageOfCompilationCanBeDrawn) {
   const auto shows = [](const std::string& stage, const char* words) {
     return attempt("inspect unet.onnx --devices cpu:0,cpu:1 --strategy spatial --dot " + stage).out.find(words) !=
