@@ -74,7 +74,7 @@ DataTraits traits_of(const Recipe& recipe, Observer& observer) {
 
 // On the recipe's devices, with the network in `file`.
 std::optional<double> time_step(const Trial& trial, Recipe recipe, const fs::path& file) {
-  constexpr int64_t kSteps = 5;
+  constexpr int64_t kSteps = 9;
   write_unet(file, trial.network);
   recipe.model = file;
   Observer deaf;

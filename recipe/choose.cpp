@@ -260,7 +260,7 @@ class Chooser {
           "Cross-entropy learns steadily, and Dice makes small classes count as much as large ones.");
     }
     set("steps", print_value(steps_),
-        text("A step took {} here, and there are {:g} minutes.", format_duration(design_.step_seconds), minutes_));
+        text("A step took {} here, and --minutes was {:g}.", format_duration(design_.step_seconds), minutes_));
     set("optimizer", "adamw", "It gets furthest in a short run.");
     set("lr",
         text("{:.2g}", std::clamp(0.005 * std::sqrt(2000.0 * 16 / steps_ / choice_.network.filters), 0.001, 0.008)),
