@@ -4,6 +4,7 @@
 #include "jobs/export/deployment.h"
 #include "jobs/result_files.h"
 #include "jobs/usage.h"
+#include "models/imported_model.h"
 #include "runtime/error.h"
 #include "training/run/output_guard.h"
 
@@ -28,6 +29,8 @@ Deployment deployment_of(const Recipe& recipe, Engine& engine) {
          model.inputs()[1].name);
   if (!engine.geometry().maps_images() || model.inputs().front().spatial_rank() > 3)
     fail("export is for models from images or volumes to such. Use this one as it is, or choose another --output.");
+  if (model.imported().score_sources.contains(model.outputs().front().name))
+    fail("the model ends in an ArgMax or a list of pixels. Export it from its framework with an image of scores.");
   const data::OutputOptions look = look_of(recipe, engine, false);
   const Shape large(model.inputs().front().spatial_rank(), kLargeSide);
   const data::Layout layout = layout_for(model, recipe.data.images);

@@ -2,6 +2,7 @@
 #include "jobs/commands.h"
 #include "jobs/predictor.h"
 #include "jobs/result_files.h"
+#include "models/imported_model.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -24,6 +25,7 @@ class Predicting final : public Job {
         items_(handover.items.empty()
                    ? data::open_all_images(recipe_.inputs, layout_for(engine.model(), recipe_.data.images))
                    : std::move(handover.items)) {
+    for (const std::string& note : engine.model().imported().inference_notes) engine.observer().note(note);
     const Port& output = engine.model().outputs().front();
     const bool to_tensor = handover.destination != nullptr || is_npy_name(recipe_.out) || !output.is_image();
     data::OutputOptions look = look_of(recipe_, engine, to_tensor);

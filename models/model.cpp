@@ -6,6 +6,7 @@
 #include "models/lowering/lowering.h"
 #include "models/lowering/operators/operators.h"
 #include "models/onnx/onnx_file.h"
+#include "models/repair/dialects.h"
 #include "models/repair/export_notes.h"
 #include "models/repair/ports.h"
 #include "models/repair/repairs.h"
@@ -46,6 +47,18 @@ void analyse(ImportedModel& model) {
 
 void repair(ImportedModel& model, const LoadOptions& options) {
   OnnxGraph& graph = model.onnx.graph;
+  if (const int64_t layers = count_constant_weights(graph); layers > 0) {
+    // Beside weights in initializers, those in Constant nodes are fixed filters, such as a blur.
+    if (std::ranges::any_of(model.roles, [](const auto& entry) { return entry.second.is_parameter(); })) {
+      model.notes.push_back(
+          text("{} layers have their weights in Constant nodes, unlike the others. They are taken for fixed filters, "
+               "and do not train.",
+               layers));
+    } else {
+      make_constants_initializers(graph);
+      analyse(model);
+    }
+  }
   if (options.bn_momentum) set_batch_norm_momentum(graph, *options.bn_momentum);
   if (const int64_t copies = untie_tensors(graph, model.roles); copies > 0) {
     model.notes.push_back(
@@ -65,9 +78,43 @@ void repair(ImportedModel& model, const LoadOptions& options) {
   }
 }
 
+void note_training_mode(ImportedModel& model) {
+  const auto uses_batch = [](const OnnxNode& node) {
+    return node.type == "BatchNormalization" && node.integer("training_mode", 0) != 0;
+  };
+  if (std::ranges::none_of(model.onnx.graph.nodes, uses_batch)) return;
+  model.inference_notes.emplace_back(
+      "BatchNorm was exported with training_mode=1. Predictions here use its stored statistics, while other runtimes "
+      "would use those of the batch.");
+}
+
+void note_coarse_output(ImportedModel& model) {
+  const auto pixels = [](const Port& port) { return element_count(port.example_size()); };
+  const Port& first = model.outputs.front();
+  const Port& finest = *std::ranges::max_element(model.outputs, {}, pixels);
+  if (!first.is_image() || finest.name == first.name) return;
+  model.inference_notes.push_back(
+      text("The first output, '{}', is coarser than '{}'. To predict that one, give --output {}.", first.name,
+           finest.name, finest.name));
+}
+
+// Releases from before the card scaled the pixels for every model, so what they trained has learnt from that. The mark
+// is saved with the model, and so outlasts further training.
+void settle_pixel_scale(ImportedModel& model) {
+  constexpr const char* kMark = "ortrain.scaled_pixels";
+  Metadata& metadata = model.onnx.metadata;
+  if (!model.takes_raw_pixels) return;
+  if (metadata.contains("ortrain.loss") && !metadata.contains("ortrain.card")) metadata[kMark] = "true";
+  model.takes_raw_pixels = !metadata.contains(kMark);
+  if (!model.takes_raw_pixels) return;
+  model.inference_notes.emplace_back(
+      "The model takes raw pixels, so images are not scaled to 0..1, unless --normalize, --mean or --std is given.");
+}
+
 void import_model(ImportedModel& model, const LoadOptions& options) {
   OnnxGraph& graph = model.onnx.graph;
   if (graph.inputs.empty() || graph.outputs.empty()) fail("its graph has no input or no output. Export it again");
+  take_fused_nodes_apart(model.onnx);
   sort_nodes(graph);
   model.wanted_outputs = chosen_outputs(graph, options.outputs);
   require_supported(nodes_needed_for(graph, model.wanted_outputs));
@@ -75,6 +122,7 @@ void import_model(ImportedModel& model, const LoadOptions& options) {
     fail("it uses opset {}, and the oldest supported is {}. Export it again with a newer one", model.onnx.opset,
          kOldestOpset);
   }
+  note_training_mode(model);
   set_for_inference(graph);
   analyse(model);
   repair(model, options);
@@ -82,6 +130,9 @@ void import_model(ImportedModel& model, const LoadOptions& options) {
   apply_globs(model.roles, options.freeze, options.unfreeze);
   if (options.reinitialize) reinitialize(graph, model.roles, options.seed);
   find_ports(model);
+  settle_pixel_scale(model);
+  if (options.outputs.empty()) note_coarse_output(model);
+  std::ranges::copy(model.inference_notes, std::back_inserter(model.notes));
 }
 
 }  // namespace

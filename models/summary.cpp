@@ -12,6 +12,8 @@ namespace {
 
 // Large enough that the receptive field of a usual network does not reach the edges.
 constexpr int64_t kProbeExtent = 4096;
+// For models that compute an index for every pixel at import.
+constexpr int64_t kShortProbeExtent = 256;
 // The field depends on where a pixel lies in the grids of the pools, so this many neighbours are tried.
 constexpr int64_t kProbePixels = 32;
 
@@ -43,9 +45,11 @@ Region region_needed(const Graph& graph, ValueId source, ValueId result, const R
 
 Shape receptive_field(const Model& model, const std::vector<SizeRule>& rules) {
   if (!model.outputs().front().is_image()) return {};
+  const auto lists_pixels = [](const OnnxNode* node) { return node->is_any_of({"ScatterND", "GatherND"}); };
+  const int64_t extent = std::ranges::any_of(model.imported().nodes, lists_pixels) ? kShortProbeExtent : kProbeExtent;
   Shape size;
   for (const SizeRule& rule : rules) {
-    size.push_back(rule.step == 0 ? rule.least : rule.least + round_up(kProbeExtent, rule.step));
+    size.push_back(rule.step == 0 ? rule.least : rule.least + round_up(extent, rule.step));
   }
   if (!model.output_size(size)) return {};
   const BoundModel bound = model.bind(model.input_shapes(model.inputs().front().example[0], size));
@@ -97,6 +101,8 @@ std::vector<LayerSummary> summarize_layers(const ImportedModel& model, const Low
     const Array* output = lowering.find(node->outputs.front());
     const bool reads_activation =
         std::ranges::any_of(node->inputs, [&](const std::string& name) { return activations.contains(name); });
+    if (reads_activation && lowering.sequences.contains(node->outputs.front()))
+      activations.insert(node->outputs.front());
     if (output == nullptr || output->known || (!reads_activation && node->subgraphs().empty())) continue;
     activations.insert(node->outputs.begin(), node->outputs.end());
     layers.insert(node);
@@ -134,18 +140,36 @@ void add_arithmetic(const Graph& graph, Summary& summary) {
   for (LayerSummary& layer : summary.layers) layer.flops = std::exchange(by_layer[layer.name], 0);
 }
 
+// The given batch, unless the model was exported at another and takes only that.
+int64_t workable_batch(const Model& model, int64_t batch) {
+  const Port& input = model.inputs().front();
+  if (input.declared.empty() || input.declared[0] == kFreeExtent || input.declared[0] == batch) return batch;
+  try {
+    const Lowering lowering(model.imported(), model.input_shapes(batch, input.example_size()), {});
+  } catch (const Error&) {
+    return input.declared[0];
+  }
+  return batch;
+}
+
 }  // namespace
 
 Summary summarize(const Model& model, int64_t batch, const Shape& size) {
   const ImportedModel& imported = model.imported();
+  const int64_t samples = workable_batch(model, batch);
   const std::vector<Shape> shapes =
-      model.input_shapes(batch, size.empty() ? model.inputs().front().example_size() : size);
+      model.input_shapes(samples, size.empty() ? model.inputs().front().example_size() : size);
   Lowering lowering(imported, shapes, {});
   Summary summary{.producer = imported.onnx.producer,
                   .opset = imported.onnx.opset,
                   .layers = summarize_layers(imported, lowering),
                   .size_rules = model.size_rules(),
                   .notes = model.notes()};
+  if (samples != batch) {
+    summary.notes.push_back(
+        text("The model does not take a batch of {}. It was exported with {}, which is shown here: use --batch {}.",
+             batch, samples, samples));
+  }
   if (!imported.onnx.producer_version.empty()) summary.producer += " " + imported.onnx.producer_version;
   BoundModel bound = std::move(lowering).finish();
   for (size_t i = 0; i < shapes.size(); ++i)

@@ -1,6 +1,7 @@
 #include "models/lowering/baked_sizes.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 
 #include "runtime/error.h"
@@ -79,7 +80,50 @@ std::optional<Shape> matched_to_earlier(const Call& call, const Shape& before, S
   return now;
 }
 
+// How many terms each element of the value adds up, at the exported size and now. Zeros if it is no sum.
+std::pair<int64_t, int64_t> terms_of(const Lowering& lowering, std::string name) {
+  for (const OnnxNode* node : lowering.nodes() | std::views::reverse) {
+    if (node->outputs.empty() || node->outputs.front() != name) continue;
+    const Array* before = lowering.find_exported(node->input(0));
+    const Array* now = lowering.find(node->input(0));
+    if (before == nullptr || now == nullptr || before->rank() == 0 || before->size() == 0 || now->size() == 0) break;
+    if (node->type == "MatMul") return {before->shape.back(), now->shape.back()};
+    if (node->is_any_of({"ReduceSum", "ReduceSumSquare", "ReduceL1"})) {
+      // Sums over one axis after another count together.
+      const auto [inner_before, inner_now] = terms_of(lowering, node->input(0));
+      return {before->size() / lowering.find_exported(name)->size() * std::max<int64_t>(inner_before, 1),
+              now->size() / lowering.value(name).size() * std::max<int64_t>(inner_now, 1)};
+    }
+    if (!node->is_any_of({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand"})) break;
+    name = node->input(0);
+  }
+  return {0, 0};
+}
+
 }  // namespace
+
+void require_no_traced_count(const Call& call) {
+  if (!call.node.is_any_of({"Div", "Mul"})) return;
+  for (size_t slot = call.node.type == "Div" ? 1 : 0; slot < 2; ++slot) {
+    const Array* exported = call.exported_input(slot);
+    if (exported == nullptr || !exported->known || exported->size() != 1 || !call.input(slot).known) continue;
+    const double number = exported->known->at(0);
+    if (number != call.number(slot)) continue;
+    const double divisor = call.node.type == "Div" ? number : 1 / number;
+    if (!(divisor > 1)) continue;
+    const auto [before, now] = terms_of(call.lowering, call.node.input(1 - slot));
+    if (before == now || before < 2) continue;
+    // A Gram matrix is divided by the channels too, and an unbiased variance by one less.
+    const auto is_close = [&](double count) { return std::abs(divisor - count) < 1e-5 * divisor; };
+    const auto terms = static_cast<double>(before);
+    if (is_close(terms * std::round(divisor / terms)) || is_close(terms - 1)) {
+      fail(
+          "it divides by a constant for the {} terms that a sum had at the size the model was exported at, and the sum "
+          "now has {}",
+          before, now);
+    }
+  }
+}
 
 Shape adapted_reshape(const Call& call, int open_axis) {
   const Shape& before = call.exported_input(0)->shape;

@@ -19,4 +19,7 @@ int64_t adapted_slice_end(const Call& call, int axis, int64_t start, int64_t end
 // pyramid of pools that each divide the same tensor evenly.
 bool was_adaptive_pool(const Call& call);
 
+// Throws an Error if the node divides a sum by the number of terms that it had at the exported size, and no longer has.
+void require_no_traced_count(const Call& call);
+
 }  // namespace ortrain

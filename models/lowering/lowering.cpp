@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "models/lowering/baked_sizes.h"
 #include "models/lowering/idioms.h"
 #include "models/lowering/operators/operators.h"
 #include "ops/movement.h"
@@ -39,6 +40,13 @@ std::string without_layer(const std::string& message, const std::string& layer) 
   const std::string prefix = text("'{}'", layer);
   const size_t colon = message.find(": ", prefix.size());
   return message.starts_with(prefix) && colon != std::string::npos ? message.substr(colon + 2) : message;
+}
+
+ValueId logits_of(Graph& graph, ValueId probabilities, Head head) {
+  return map(graph, {probabilities}, [&](Scalars p) {
+    const Scalar logarithm = maximum(p[0], 1e-30).apply(Opcode::log);
+    return head == Head::sigmoid ? logarithm - maximum(1 - p[0], 1e-7).apply(Opcode::log) : logarithm;
+  });
 }
 
 }  // namespace
@@ -82,12 +90,43 @@ void Lowering::add_initializers() {
 void Lowering::lower(const OnnxNode& node) try {
   graph().layer = node.label();
   Call call(*this, node);
+  require_no_traced_count(call);
+  follow_pool_indices(call);
   Arrays results = find_operator(node)->lower(call);
+  for (const Array& result : results) pass_head_on(node, result);
   for (size_t i = 0; i < std::min(results.size(), node.outputs.size()); ++i) {
     if (!node.outputs[i].empty()) define(node.outputs[i], std::move(results[i]));
   }
 } catch (const Error& error) {
   fail("node '{}' ({}): {}", node.label(), node.type, without_layer(error.what(), node.label()));
+}
+
+const HeadRecord* Lowering::find_head(ValueId id) const {
+  if (heads_.contains(id)) return &heads_.at(id);
+  return inherited_heads_.contains(id) ? &inherited_heads_.at(id) : nullptr;
+}
+
+// Probabilities stay probabilities when they are moved, cut, clipped or blended.
+void Lowering::pass_head_on(const OnnxNode& node, const Array& result) {
+  const bool cuts = node.is_any_of({"Slice", "Split", "Gather"});
+  const bool joins = node.is_any_of({"Concat", "Mean"});
+  const bool keeps = node.is_any_of({"Resize", "Upsample", "Clip", "Crop", "Pad", "AveragePool", "MaxPool", "Reshape",
+                                     "Flatten", "DepthToSpace", "QuantizeLinear", "DequantizeLinear"});
+  if (!(cuts || joins || keeps) || result.known || find_head(result.id) != nullptr) return;
+  const Array& x = value(node.input(0));
+  const HeadRecord* before = find_head(x.id);
+  if (before == nullptr || before->head == Head::log_softmax) return;
+  const auto has_same_head = [&](const std::string& name) {
+    const HeadRecord* other = find_head(value(name).id);
+    return other != nullptr && other->head == before->head;
+  };
+  if (joins && !std::ranges::all_of(node.inputs, has_same_head)) return;
+  HeadRecord record{.head = before->head, .classes = before->classes};
+  // Some of the classes, or those of several heads, no longer add up to 1: each stands alone.
+  const bool has_classes_last = !x.order.empty() && x.shape[x.order.back()] == record.classes;
+  const Shape& now = graph().shape(result.id);
+  if ((cuts || joins) && has_classes_last && !now.empty() && now.back() != record.classes) record.head = Head::sigmoid;
+  inherited_heads_[result.id] = record;
 }
 
 void Lowering::define(const std::string& name, Array array) {
@@ -109,10 +148,25 @@ const Array* Lowering::find_exported(const std::string& name) const {
 
 const Array& Lowering::value(const std::string& name) const {
   const Array* array = find(name);
+  if (sequences.contains(name)) fail("'{}' is a sequence, and a tensor is needed", name);
   if (array == nullptr) {
-    fail("'{}' is a secondary output, such as a pool's indices, and those are not supported", name);
+    fail("'{}' is a secondary output, such as a dropout's mask, and those are not supported", name);
   }
   return *array;
+}
+
+Array Lowering::output(const std::string& name) {
+  if (pool_indices.contains(name)) fail("the output '{}' is a pool's indices, which serve only for unpooling", name);
+  const auto found = model_.score_sources.find(name);
+  if (found == model_.score_sources.end()) return value(name);
+  const ScoreSource& source = found->second;
+  const Array& scores = value(source.value);
+  if (source.image.empty()) return scores;
+  const Shape& image = value(source.image).shape;
+  const auto size = image.begin() + source.first_image_axis;
+  Shape shape = scores.shape;
+  shape.insert(shape.erase(shape.begin() + source.list_axis), size, size + std::ssize(image) - 2);
+  return reshaped(graph(), scores, shape);
 }
 
 Arrays Lowering::lower_branch(const OnnxGraph& branch) {
@@ -142,7 +196,7 @@ void Lowering::move_statistic(const Array& statistic, ValueId of_batch, float mo
 
 BoundOutput Lowering::bind_output(const Port& port) {
   graph().layer = port.name;
-  Array array = value(port.name);
+  Array array = this->output(port.name);
   if (array.rank() != std::ssize(port.to_ours)) fail("at this size the output '{}' has another rank", port.name);
   BoundOutput output{.name = port.name, .value = stored(graph(), array, port.to_ours)};
   const Shape shape = graph().shape(output.value);
@@ -150,14 +204,15 @@ BoundOutput Lowering::bind_output(const Port& port) {
   output.per_sample = !shape.empty() && !input.empty() && shape[0] == input[0];
   output.logits = output.value;
 
-  const auto found = heads_.find(array.id);
-  if (found == heads_.end()) return output;
-  const HeadRecord& record = found->second;
+  const HeadRecord* found = find_head(array.id);
+  if (found == nullptr) return output;
+  const HeadRecord& record = *found;
   const bool along_last_axis = is_stored_as(array, port.to_ours) && !shape.empty() && record.classes == shape.back();
   if (record.head == Head::sigmoid || along_last_axis) {
     array.id = record.logits;
     output.head = record.head;
-    output.logits = stored(graph(), array, port.to_ours);
+    output.logits = record.logits == kNoValue ? logits_of(graph(), output.value, record.head)
+                                              : stored(graph(), array, port.to_ours);
   } else {
     output.has_stray_softmax = true;
   }

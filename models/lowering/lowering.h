@@ -10,14 +10,22 @@ namespace ortrain {
 // A value that is a Sigmoid or Softmax of `logits`, which has the same order in memory.
 struct HeadRecord {
   Head head = Head::none;
-  ValueId logits = kNoValue;
-  int64_t classes = 0;  // If these lie side by side in memory.
+  ValueId logits = kNoValue;  // None if the probabilities have been resized, clipped or cut since.
+  int64_t classes = 0;        // If these lie side by side in memory.
 };
 
 // One activation's shape in the model as it was exported, and at the size that is being lowered.
 struct ShapeChange {
   Shape exported;
   Shape now;
+};
+
+// A value that follows from a MaxPool's indices. Float32 cannot hold those, so its array has only the right shape, and
+// unpooling finds the maxima again.
+struct PoolIndices {
+  enum class Kind { in_tensor, start_of_plane, in_plane };
+  const OnnxNode* pool = nullptr;
+  Kind kind = Kind::in_tensor;
 };
 
 class Lowering {
@@ -31,6 +39,8 @@ class Lowering {
   const std::vector<const OnnxNode*>& nodes() const { return model_.nodes; }
   // Throws an Error if nothing has computed it.
   const Array& value(const std::string& name) const;
+  // What stands for an output of the model: see ScoreSource.
+  Array output(const std::string& name);
   const Array* find(const std::string& name) const;
   const Array* find_exported(const std::string& name) const;
   // In the order of the nodes. Empty at the sizes that the model declares.
@@ -48,11 +58,17 @@ class Lowering {
   // Brings the outputs into the layouts of the model's ports.
   BoundModel finish() &&;
 
+  // By the names of ONNX values.
+  std::unordered_map<std::string, Arrays> sequences;
+  std::unordered_map<std::string, PoolIndices> pool_indices;
+
  private:
   void add_inputs(const std::vector<Shape>& shapes);
   void add_initializers();
   void lower(const OnnxNode& node);
   void define(const std::string& name, Array array);
+  const HeadRecord* find_head(ValueId id) const;
+  void pass_head_on(const OnnxNode& node, const Array& result);
   BoundOutput bind_output(const Port& port);
 
   const ImportedModel& model_;
@@ -63,7 +79,8 @@ class Lowering {
   std::unordered_map<std::string, Array> values_;
   std::vector<ShapeChange> shape_changes_;
   std::map<ValueId, HeadRecord> heads_;
-  std::map<ValueId, ValueId> statistics_;  // Each that may move, with its latest value.
+  std::map<ValueId, HeadRecord> inherited_heads_;  // Those without logits.
+  std::map<ValueId, ValueId> statistics_;          // Each that may move, with its latest value.
   uint64_t dropout_layers_ = 0;
 };
 

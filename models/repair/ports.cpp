@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "models/lowering/lowering.h"
+#include "models/repair/ends.h"
 #include "runtime/error.h"
 
 namespace ortrain {
@@ -135,11 +136,24 @@ Layout output_layout(const Port& input, const Array& output) {
 }
 
 Port output_port(const ImportedModel& model, const OnnxPort& output, const Array& example) {
-  const bool is_declared = output.has_shape && output.shape.size() == example.shape.size();
+  const bool is_declared =
+      output.has_shape && output.shape.size() == example.shape.size() && !model.score_sources.contains(output.name);
   Port port = make_port(output.name, output_layout(model.inputs.front(), example),
                         is_declared ? output.shape : Shape(example.rank(), kFreeExtent));
   port.example = permuted(example.shape, port.to_ours);
   return port;
+}
+
+void note_source(ImportedModel& model, const std::string& output, const ScoreSource& source) {
+  if (source.value != output) {
+    model.inference_notes.push_back(text(
+        "The output '{}' is class numbers. The scores ahead of its ArgMax stand in for it, and give the same masks.",
+        output));
+  }
+  if (!source.image.empty()) {
+    model.inference_notes.push_back(
+        text("The output '{}' lists its pixels along one axis, and is read as an image.", output));
+  }
 }
 
 }  // namespace
@@ -148,13 +162,18 @@ void find_ports(ImportedModel& model) {
   const OnnxGraph& graph = model.onnx.graph;
   for (const OnnxPort& input : graph.inputs) model.inputs.push_back(input_port(model, input));
   Lowering lowering = lower_example(model);
+  model.takes_raw_pixels = expects_raw_pixels(model, lowering);
   for (const std::string& name : model.wanted_outputs) {
-    if (!model.outputs.empty() && lowering.find(name) == nullptr) {
+    if (!model.outputs.empty() && (lowering.find(name) == nullptr || lowering.pool_indices.contains(name))) {
       model.notes.push_back(text("The output '{}' is left out: a pool's indices and the like are not computed.", name));
       continue;
     }
+    if (const std::optional<ScoreSource> source = find_score_source(model, lowering, name)) {
+      model.score_sources[name] = *source;
+      note_source(model, name, *source);
+    }
     model.outputs.push_back(
-        output_port(model, *std::ranges::find(graph.outputs, name, &OnnxPort::name), lowering.value(name)));
+        output_port(model, *std::ranges::find(graph.outputs, name, &OnnxPort::name), lowering.output(name)));
   }
   std::move(lowering).finish();
 }

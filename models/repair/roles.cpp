@@ -28,7 +28,7 @@ bool rearranges(const OnnxNode& node) {
 }
 
 bool is_setting(const OnnxNode& node, size_t slot) {
-  return slot > 0 && node.is_any_of({"Resize", "Upsample", "Pad", "Dropout"});
+  return slot > 0 && node.is_any_of({"Resize", "Upsample", "Pad", "Dropout", "QuantizeLinear", "DequantizeLinear"});
 }
 
 // As timm, MONAI, torchvision and Keras call the learnt tensors that no operator's slot gives away.
@@ -144,6 +144,11 @@ class RoleFinder {
       found.role = Role::other_parameter;
       found.reason = "named like a transformer's embedding";
     }
+    if (role == Role::constant && node.type == "Gather" && slot == 0 && tensor.shape.size() == 2 &&
+        values_[node.input(0)].rearranged) {
+      found.role = Role::other_parameter;
+      found.reason = "an embedding's table";
+    }
     if (role == Role::constant) return;
     found.role = role;
     found.reason = text("{} of {}", name_of(role), node.type);
@@ -212,6 +217,8 @@ Role role_of_slot(const OnnxNode& node, size_t slot) {
     slots = {constant, weight, bias};
   } else if (node.is_any_of({"Gemm", "MatMul"})) {
     slots = {weight, weight, bias};
+  } else if (node.is_any_of({"BiasGelu", "FastGelu"})) {
+    slots = {constant, bias};
   } else if (node.type == "PRelu") {
     slots = {constant, slope};
   } else if (node.is_any_of({"BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization",

@@ -86,7 +86,7 @@ TEST(Graphs, MalformedOnesAreRefusedWithTheCause) {
       {"{ p, i = MaxPool<kernel_shape=[2,2]>(x) y = Cast<to=1>(i) }", "indices"},
       {"{ y = Transpose<perm=[0,1,2,2]>(x) }", "twice"},
       {"{ y = Softmax<axis=7>(x) }", "no axis 7"},
-      {"{ i = Cast<to=7>(x) y = Gather(x, i) }", "depends on the data"},
+      {"{ i = Cast<to=7>(x) y = Reshape(x, i) }", "depends on the data"},
       {"<int64[2] s = {1000000000,1000000000}> { y = ConstantOfShape(s) }", "too large"},
       {"<int64[8] p = {0,0,0,0,0,0,0,9223372036854775807}> { y = Pad(x, p) }", "cannot pad"},
       {R"({ y = local.Loop(x) } <domain: "local", opset_import: ["local" : 1]> Loop (a) => (b) { b = local.Loop(a) })",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "models/imported_model.h"
 #include "runtime/error.h"
 #include "training/step/geometry.h"
 
@@ -36,14 +37,18 @@ data::Preparation preparation_for(const Model& model, const ImageOptions& option
     fail("--resize {} has {} axes, but the model's input has {}.", to_string(options.resize), options.resize.size(),
          input.spatial_rank());
   }
+  const bool stays_raw =
+      model.imported().takes_raw_pixels && options.normalize.empty() && options.mean.empty() && options.std.empty();
+  // That changes no value of an array, so nobody need say whether it is prepared.
+  const bool arrays_are_ready = stays_raw && !options.prepared && options.spacing.empty();
   return {.channels = input.is_image() ? input.channels() : 0,
           .mean = options.mean,
           .std = options.std,
           .resize = options.resize,
           .replace_nan = options.replace_nan,
-          .normalisation = data::Normalisation::parse(options.normalize),
+          .normalisation = data::Normalisation::parse(stays_raw ? "stored" : options.normalize),
           .spacing = options.spacing,
-          .prepared = options.prepared};
+          .prepared = arrays_are_ready ? true : options.prepared};
 }
 
 FurtherInputs find_further_inputs(const Model& model, const NamedPaths& paths, const ImageOptions& options) {

@@ -23,13 +23,6 @@ Scalar elu(Scalar x, double alpha, double width = 1) {
 
 Scalar hard_sigmoid(Scalar x, double alpha, double beta) { return minimum(rectify(alpha * x + beta), 1); }
 
-Scalar gelu(Scalar x, const OnnxNode& node) {
-  if (node.word("approximate", "none") == "tanh") {
-    return 0.5 * x * (1 + (std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)).apply(Opcode::tanh));
-  }
-  return 0.5 * x * (1 + (x * (1 / std::numbers::sqrt2)).apply(Opcode::erf));
-}
-
 Scalar selu(Scalar x, const OnnxNode& node) {
   return node.real("gamma", 1.05070102F) * elu(x, node.real("alpha", 1.67326319F));
 }
@@ -99,6 +92,13 @@ Arrays dropout(Call& call) {
 
 }  // namespace
 
+Scalar gelu(Scalar x, bool by_tanh) {
+  if (by_tanh) {
+    return 0.5 * x * (1 + (std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)).apply(Opcode::tanh));
+  }
+  return 0.5 * x * (1 + (x * (1 / std::numbers::sqrt2)).apply(Opcode::erf));
+}
+
 Array softmax(Call& call, const Array& x, const std::vector<int>& axes, bool logarithm) {
   Graph& graph = call.graph;
   const Array shifted = mapped(graph, {x, reduced(graph, x, Combiner::max, axes)},
@@ -122,7 +122,7 @@ OperatorFamily activation_operators() {
        {"Clip", clip},
        {"Dropout", dropout, "Drops in training whatever its `training_mode` says. No mask output."},
        {"Elu", activation([](Scalar x, Node node) { return elu(x, node.real("alpha", 1)); })},
-       {"Gelu", activation(gelu)},
+       {"Gelu", activation([](Scalar x, Node node) { return gelu(x, node.word("approximate", "none") == "tanh"); })},
        {"HardSigmoid", activation([](Scalar x, Node node) {
           return hard_sigmoid(x, node.real("alpha", 0.2F), node.real("beta", 0.5F));
         })},

@@ -12,7 +12,7 @@ const std::vector<OperatorFamily>& families() {
   static const std::vector<OperatorFamily> all{
       window_operators(),     resize_operators(),    normalization_operators(), activation_operators(),
       arithmetic_operators(), reduction_operators(), product_operators(),       movement_operators(),
-      indexing_operators(),   shape_operators()};
+      indexing_operators(),   sequence_operators(),  dialect_operators(),       shape_operators()};
   return all;
 }
 
@@ -28,8 +28,8 @@ std::unordered_map<std::string_view, const Operator*> index_by_name() {
 
 const Operator* find_operator(const OnnxNode& node) {
   static const auto index = index_by_name();
-  const auto found = index.find(node.type);
-  return node.domain.empty() && found != index.end() ? found->second : nullptr;
+  const auto found = index.find(node.domain.empty() ? node.type : node.domain + "." + node.type);
+  return found != index.end() ? found->second : nullptr;
 }
 
 void require_supported(const std::vector<const OnnxNode*>& nodes) {
@@ -49,7 +49,7 @@ void require_supported(const std::vector<const OnnxNode*>& nodes) {
     if (labels.size() > kNodesNamed) lines += text(" and {} more", labels.size() - kNodesNamed);
   }
   fail(
-      "it uses operators that are not supported:{}\nExport the network without them, leaving out any quantisation and "
+      "it uses operators that are not supported:{}\nExport the network without them, leaving out any "
       "post-processing. docs/operators.md lists what is supported",
       lines);
 }
@@ -62,7 +62,8 @@ std::string operator_table() {
       "split over devices and its kernels. Whatever follows from constants and shapes alone is computed at import, "
       "once\n"
       "the input's size is known. \"Known\" below means such a value.\n\n"
-      "This page is generated from `models/operators/`; the test `Operators.TheTableInTheDocsIsCurrent` says how.\n";
+      "This page is generated from `models/lowering/operators/`; the test `Operators.TheTableInTheDocsIsCurrent` says "
+      "how.\n";
   for (const OperatorFamily& family : families()) {
     page +=
         text("\n## {}\n\nLowered onto {}.\n\n| Operator | Remarks |\n| --- | --- |\n", family.title, family.primitives);

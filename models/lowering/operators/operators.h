@@ -8,7 +8,7 @@ namespace ortrain {
 using LowerFunction = std::function<Arrays(Call&)>;
 
 struct Operator {
-  const char* name;
+  const char* name;  // After its domain and a dot, unless that is ONNX's own.
   LowerFunction lower;
   const char* remark = "";  // For the documentation.
 };
@@ -28,6 +28,8 @@ OperatorFamily reduction_operators();
 OperatorFamily product_operators();
 OperatorFamily movement_operators();
 OperatorFamily indexing_operators();
+OperatorFamily sequence_operators();
+OperatorFamily dialect_operators();
 OperatorFamily shape_operators();
 
 // Null if it is not supported.
@@ -37,6 +39,12 @@ void require_supported(const std::vector<const OnnxNode*>& nodes);
 
 // What the families share.
 Array softmax(Call& call, const Array& x, const std::vector<int>& axes, bool logarithm = false);
+Scalar gelu(Scalar x, bool by_tanh);
+// Notes in Lowering::pool_indices what the node makes of a pool's indices. Throws an Error for any use but unpooling.
+void follow_pool_indices(Call& call);
+// Puts each value where the pool found its maximum, in zeros of the shape of the pool's input.
+Array unpooled(Call& call, const Array& values, const OnnxNode& pool);
+Arrays max_unpool(Call& call);
 // Numpy's matmul.
 Array matrix_product(Graph& graph, const Array& a, const Array& b);
 

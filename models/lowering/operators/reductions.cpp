@@ -112,21 +112,22 @@ Arrays cumulative_sum(Call& call) {
 }  // namespace
 
 OperatorFamily reduction_operators() {
-  return {"Reductions",
-          "Reduce and Elementwise",
-          {{"ArgMax", position_of(Combiner::max), "Has no gradient: export the scores to train."},
-           {"ArgMin", position_of(Combiner::min)},
-           {"CumSum", cumulative_sum},
-           {"ReduceL1", reduction(sum_of_magnitudes)},
-           {"ReduceL2", reduction(euclidean_norm)},
-           {"ReduceLogSum", reduction(log_sum)},
-           {"ReduceLogSumExp", reduction(log_sum_of_powers)},
-           {"ReduceMax", reduction(plain(Combiner::max))},
-           {"ReduceMean", reduction(averaged)},
-           {"ReduceMin", reduction(plain(Combiner::min))},
-           {"ReduceProd", reduction(product), "Along axes of up to 64 elements."},
-           {"ReduceSum", reduction(plain(Combiner::sum))},
-           {"ReduceSumSquare", reduction(sum_of_squares)}}};
+  return {
+      "Reductions",
+      "Reduce and Elementwise",
+      {{"ArgMax", position_of(Combiner::max), "Has no gradient. At the end of a network, its scores stand in for it."},
+       {"ArgMin", position_of(Combiner::min)},
+       {"CumSum", cumulative_sum},
+       {"ReduceL1", reduction(sum_of_magnitudes)},
+       {"ReduceL2", reduction(euclidean_norm)},
+       {"ReduceLogSum", reduction(log_sum)},
+       {"ReduceLogSumExp", reduction(log_sum_of_powers)},
+       {"ReduceMax", reduction(plain(Combiner::max))},
+       {"ReduceMean", reduction(averaged)},
+       {"ReduceMin", reduction(plain(Combiner::min))},
+       {"ReduceProd", reduction(product), "Along axes of up to 64 elements."},
+       {"ReduceSum", reduction(plain(Combiner::sum))},
+       {"ReduceSumSquare", reduction(sum_of_squares)}}};
 }
 
 }  // namespace ortrain

@@ -124,7 +124,14 @@ LowerFunction convolution(Convolution::Direction direction) {
     const WindowAttributes geometry =
         is_forward ? sliding_geometry(call.node, x, sizes) : transposed_geometry(call, sizes);
     std::vector<ValueId> inputs{channels_last(call.graph, x), channels_last(call.graph, weight)};
-    if (call.has(2)) inputs.push_back(stored(call.graph, call.input(2), plain_order(call.input(2).rank())));
+    if (call.has(2)) {
+      Array bias = call.input(2);
+      // The dynamo exporter gives a Conv3d without bias two columns of zeros, and ONNX Runtime reads what it needs.
+      if (is_forward && bias.shape == Shape{weight.shape[0], 2}) {
+        bias = picked(call.graph, reshaped(call.graph, bias, {bias.size()}), {{0, positions(0, weight.shape[0])}});
+      }
+      inputs.push_back(stored(call.graph, bias, plain_order(bias.rank())));
+    }
     const ValueId y =
         call.graph.add(Convolution(direction, geometry.window, geometry.extents, groups, call.has(2)), inputs);
     return {graph_array(call.graph, y, channels_last_order(x.rank()), x.type)};
@@ -141,7 +148,9 @@ Arrays max_pool(Call& call) {
   const Array& x = call.input(0);
   const WindowAttributes geometry = pool_geometry(call);
   const ValueId y = call.graph.add(MaxPool(geometry.window, geometry.extents), {channels_last(call.graph, x)});
-  return {graph_array(call.graph, y, channels_last_order(x.rank()), x.type)};
+  const Array maxima = graph_array(call.graph, y, channels_last_order(x.rank()), x.type);
+  // For the indices, see PoolIndices.
+  return {maxima, maxima};
 }
 
 AxisMap averaging_map(const WindowAxis& axis, int64_t input, int64_t output, Range counted) {
@@ -215,7 +224,8 @@ OperatorFamily window_operators() {
             "As Conv, with `output_padding` and `output_shape`."},
            {"GlobalAveragePool", global_average_pool},
            {"GlobalMaxPool", global_max_pool},
-           {"MaxPool", max_pool, "No indices output."}}};
+           {"MaxPool", max_pool, "Its indices serve only for unpooling."},
+           {"MaxUnpool", max_unpool, "By the indices of a MaxPool whose windows lie side by side, unpadded."}}};
 }
 
 }  // namespace ortrain
