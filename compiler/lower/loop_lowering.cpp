@@ -127,7 +127,8 @@ class LoopLowering {
     };
     TileChoice choice = choose_tiles(work.tiling, context_.staging, device, kTileShareOfRoom * room);
     Tiles tiles = compile(choice);
-    for (double bytes = tiles.workspace_bytes(); bytes > room; bytes = tiles.workspace_bytes()) {
+    while (tiles.workspace_bytes() > context_.staging.room[work.device]) {
+      const auto bytes = static_cast<double>(tiles.workspace_bytes());
       const double share = std::min(0.95 * room / bytes, 0.8);
       const TileChoice smaller = choose_tiles(work.tiling, context_.staging, device, share * choice.bytes);
       if (smaller.shape == choice.shape) break;

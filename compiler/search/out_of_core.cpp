@@ -205,7 +205,8 @@ bool OutOfCoreSearch::add_tiles(Sketch& sketch, bool must_fit, double to_beat) c
         if (example_for(share) == entry->second) largest[share.device] = std::max(largest[share.device], choice.bytes);
       }
     }
-    if ((sketch.seconds += slowest) >= to_beat) return false;
+    sketch.seconds += slowest;
+    if (sketch.seconds >= to_beat) return false;
   }
   std::ranges::transform(sketch.bytes, largest, sketch.bytes.begin(), std::plus());
   return true;

@@ -253,6 +253,26 @@ TEST_F(Train, ProfileAnswersWhetherItFits) {
   EXPECT_EQ(run("profile unet.onnx --size 64x64 --memory 1KiB")["fits"], false);
 }
 
+TEST_F(Train, ProfileCountsTheHostAndFindsTheLargestImage) {
+  // The device is allowed what the step needs, but no host has that much.
+  EXPECT_EQ(run("profile unet.onnx --size 1000000x1000000 --memory 9000000GiB")["fits"], false);
+  const auto largest = run("profile unet.onnx --size 64x64 --memory 64MiB --freeze-bn --largest")["largest"];
+  const auto notes_at = [&](int64_t side) {
+    const std::string size = std::to_string(side) + "x" + std::to_string(side);
+    return run("profile unet.onnx --memory 64MiB --freeze-bn --size " + size)["notes"].size();
+  };
+  EXPECT_EQ(notes_at(largest["size"][0]), 0);
+  EXPECT_GT(largest["size_within_25_percent"][0], largest["size"][0]);
+  EXPECT_GT(notes_at(2 * largest["size"][0].get<int64_t>()), 0);
+}
+
+TEST_F(Train, DevicesMayBeCountedAndMeshed) {
+  const auto plan = run("profile unet.onnx --size 64x64 --devices 4xCPU --mesh 2x2");
+  EXPECT_EQ(plan["devices"].size(), 4);
+  EXPECT_EQ(plan["mesh"], nlohmann::json({2, 2}));
+  expect_refusal("profile unet.onnx --size 64x64 --devices 0xcpu", 1, {"0xcpu", "from 1 to"});
+}
+
 // In a process of its own, since a signal's request to stop stays.
 TEST_F(Train, SigtermFinishesTheStepAndSaves) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
