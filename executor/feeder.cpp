@@ -22,6 +22,17 @@ struct ReadTask {
   int64_t band;  // Its place in its sample.
 };
 
+// Any rank's message may be the only one that the launcher lets out.
+std::exception_ptr naming_rank(const std::exception_ptr& failure, int rank) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    return std::make_exception_ptr(Error(text("rank {}: {}", rank, error.what())));
+  } catch (...) {
+    return failure;
+  }
+}
+
 // A task for each sample, or for each band where there are too few samples to keep the threads evenly busy. The first
 // bands come first, so that threads do not queue up behind the decoding of one file.
 std::vector<ReadTask> tasks_of(const std::vector<Feeder::Wanted>& wanted, int64_t threads) {
@@ -217,6 +228,7 @@ std::exception_ptr Feeder::finish() {
   // A rank's report is its idle time, and after a space its failure.
   const std::vector<std::string> reports = backend_.all_gather(
       text("{}{}", std::chrono::duration<double>(idle_time_).count(), failure_ ? " " + message_of(failure_) : ""));
+  if (failure_ && reports.size() > 1) failure_ = naming_rank(failure_, backend_.rank());
   double longest = 0;
   for (size_t rank = 0; rank < reports.size(); ++rank) {
     const std::string& report = reports[rank];

@@ -243,6 +243,8 @@ class Trainer : TrainingParts {
       save();
       observer_.note(text("saved after step {}; --resume goes on from there", progress_.step));
       if (RunReport* report = keeper.report()) report->run_ended(false);
+      // The launcher ends all ranks once one has failed, so the others wait until the leader has written everything.
+      leaders_choice(engine.backend(), true);
     } catch (const std::exception& error) {
       observer_.warn(text("the run could not be saved: {}", error.what()));
     }

@@ -144,7 +144,9 @@ class Ranks(unittest.TestCase):
         self.addCleanup(job.terminate)
         self.wait_until_written(job, self.folder / "lost/metrics.csv")
         shutil.rmtree(self.folder / "second/cells/masks")
-        self.assertIn("rank 1: ", job.communicate(timeout=60)[1])
+        said = job.communicate(timeout=60)[1]
+        self.assertIn("rank 1: ", said)
+        self.assertIn("saved after step", said)
         saved = json.loads(run(*self.train("lost", 1, "--resume")).stdout)
         self.assertGreater(saved["steps"], 1)
         self.assertAlmostEqual(saved["loss"], self.loss(*self.train("intact", saved["steps"])), delta=0.02)
