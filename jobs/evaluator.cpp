@@ -186,7 +186,7 @@ Scores Evaluator::run() {
     }
     retire();
     for (size_t i = 0; i < group.samples.size(); ++i) {
-      const Tally own = score_by_windows(group, i);
+      Tally own = score_by_windows(group, i);
       tally.add(own);
       count(group.names[i], [&] { return own; });
     }

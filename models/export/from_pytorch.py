@@ -98,6 +98,9 @@ def export(
         if node.op_type == "Dropout":
             del node.input[2:]
     _tag_parameters(exported.graph, model)
+    # MONAI's loaders give a volume as X, Y, Z: the transpose of how it is stored.
+    if examples[0].dim() == 5 and any(kind.__module__.startswith("monai.") for kind in type(model).__mro__):
+        exported.metadata_props.add(key="ortrain.preparation", value="axes=xyz")
     onnx.save(exported, path)
 
 

@@ -14,6 +14,7 @@ from ._core import Error
 from ._data import Array
 
 _OPSET = 20
+_IR_VERSION = 10  # The first with tags on values.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
     "linear": ("Identity", {}),
     "relu": ("Relu", {}),
@@ -28,7 +29,17 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
     "tanh": ("Tanh", {}),
     "softmax": ("Softmax", {"axis": 1}),
 }
-_MERGES = {"Add": "Add", "Subtract": "Sub", "Multiply": "Mul", "TrueDivide": "Div", "Maximum": "Max", "Minimum": "Min"}
+_RESIZE_MODES = {"nearest": "nearest", "bilinear": "linear"}
+_MERGES = {
+    "Add": "Add",
+    "Subtract": "Sub",
+    "Multiply": "Mul",
+    "Divide": "Div",
+    "TrueDivide": "Div",
+    "Power": "Pow",
+    "Maximum": "Max",
+    "Minimum": "Min",
+}
 
 
 def _unsupported(layer: Any, what: str = "") -> Error:
@@ -44,10 +55,35 @@ def _axis(axis: int, rank: int) -> int:
     return order[axis]
 
 
+def _unwrapped(node: Any) -> Any:
+    """A node's layer, or for a Lambda the model that its arithmetic makes."""
+    layer = node.operation
+    if not isinstance(layer, keras.layers.Lambda):
+        return layer
+    inputs = keras.tree.map_structure(lambda x: keras.Input(batch_shape=x.shape), node.arguments.args[0])
+    try:
+        return keras.Model(inputs, layer.function(inputs, **layer.arguments))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise _unsupported(layer, "a Lambda that is not arithmetic") from error
+
+
+def _require_plain_training(model: Any) -> None:
+    parts = [(weight.path, weight) for weight in model.trainable_weights]
+    parts += [(layer.name, layer) for layer in model._flatten_layers()]
+    for name, part in parts:
+        for rule in ("regularizer", "constraint", "activity_regularizer"):
+            if getattr(part, rule, None) is not None:
+                raise Error(
+                    f"'{name}' has a {type(getattr(part, rule)).__name__} as its {rule}, which would not be applied. "
+                    f"Set its .{rule} to None. For an L2 of x on all weights, give fit() a weight_decay of 2x."
+                )
+
+
 class _Converter:
     def __init__(self, model: Any) -> None:
         self.nodes: list[Any] = []
         self.tensors: dict[str, Any] = {}
+        self.tags: dict[str, Any] = {}
         self._numbers = {id(weight): number for number, weight in enumerate(model.weights)}
         self._scope = ""
 
@@ -59,6 +95,10 @@ class _Converter:
     def constant(self, values: Any, dtype: Any = np.float32) -> str:
         return self.node("Constant", [], value=numpy_helper.from_array(np.asarray(values, dtype)))
 
+    def by_channel(self, values: Any, rank: int) -> str:
+        """A number, or one for each channel."""
+        return self.constant(np.reshape(values, (-1,) + (1,) * (rank - 2)) if np.ndim(values) else values)
+
     def weight(self, variable: Any, shape: tuple[int, ...] | None = None) -> str:
         """Its name ends in its place among the model's weights, since Keras numbers layers anew in each build."""
         name = f"{variable.path}:{self._numbers[id(variable)]}"
@@ -66,7 +106,15 @@ class _Converter:
         self.tensors[name] = numpy_helper.from_array(
             np.moveaxis(values, (-1, -2), (0, 1)) if values.ndim > 2 else values, name
         )
+        # The tag of PyTorch's exporter, by which ortrain knows what trains.
+        self.tags[name] = helper.make_tensor_value_info(name, TensorProto.FLOAT, list(self.tensors[name].dims))
+        self.tags[name].metadata_props.add(
+            key="pkg.torch.export.graph_signature.InputSpec.kind", value="PARAMETER" if variable.trainable else "BUFFER"
+        )
         return name
+
+    def channel_weight(self, variable: Any, rank: int) -> str:
+        return self.node("Reshape", [self.weight(variable), self.constant((-1,) + (1,) * (rank - 2), np.int64)])
 
     def model(self, model: Any, inputs: list[str]) -> list[str]:
         graph = getattr(model, "_functional", model)
@@ -78,11 +126,12 @@ class _Converter:
                 if node.is_input:
                     continue
                 self._scope = node.operation.name
+                shape = node.input_tensors[0].shape
                 given = [
-                    names[id(x)] if id(x) in names else self.constant(x)
+                    names[id(x)] if id(x) in names else self.by_channel(x, len(shape))
                     for x in keras.tree.flatten(node.arguments.args)
                 ]
-                results = self.layer(node.operation, given, node.input_tensors[0].shape)
+                results = self.layer(_unwrapped(node), given, shape)
                 names.update(zip(map(id, node.outputs), results, strict=True))
         return [names[id(output)] for output in graph.outputs]
 
@@ -170,10 +219,73 @@ def _dense(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
 
 
 def _batch_norm(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
-    scale = to.weight(layer.gamma) if layer.scale else to.constant(np.ones(shape[-1]))
-    offset = to.weight(layer.beta) if layer.center else to.constant(np.zeros(shape[-1]))
-    inputs = [x, scale, offset, to.weight(layer.moving_mean), to.weight(layer.moving_variance)]
+    if not layer.trainable:  # Keras then uses the stored statistics in training too.
+        mean, variance = (to.channel_weight(each, len(shape)) for each in (layer.moving_mean, layer.moving_variance))
+        deviation = to.node("Sqrt", [to.node("Add", [variance, to.constant(layer.epsilon)])])
+        return _scaled(to, layer, to.node("Div", [to.node("Sub", [x, mean]), deviation]), len(shape))
+    inputs = [x, *_scale_and_offset(to, layer, shape), to.weight(layer.moving_mean), to.weight(layer.moving_variance)]
     return to.node("BatchNormalization", inputs, epsilon=layer.epsilon, momentum=layer.momentum)
+
+
+def _scale_and_offset(to: _Converter, layer: Any, shape: tuple[int, ...]) -> list[str]:
+    return [
+        to.weight(layer.gamma) if layer.scale else to.constant(np.ones(shape[-1])),
+        to.weight(layer.beta) if layer.center else to.constant(np.zeros(shape[-1])),
+    ]
+
+
+def _scaled(to: _Converter, layer: Any, x: str, rank: int) -> str:
+    x = to.node("Mul", [x, to.channel_weight(layer.gamma, rank)]) if layer.scale else x
+    return to.node("Add", [x, to.channel_weight(layer.beta, rank)]) if layer.center else x
+
+
+def _require_last_axis(layer: Any, shape: tuple[int, ...]) -> None:
+    if [axis % len(shape) for axis in np.ravel(layer.axis)] != [len(shape) - 1]:
+        raise _unsupported(layer, "a normalisation along another axis than the last")
+
+
+def _group_norm(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
+    _require_last_axis(layer, shape)
+    grouped = to.node("Reshape", [x, to.constant([0, layer.groups, -1], np.int64)])
+    plain = [to.constant(np.full(layer.groups, value)) for value in (1, 0)]
+    normal = to.node("InstanceNormalization", [grouped, *plain], epsilon=layer.epsilon)
+    return _scaled(to, layer, to.node("Reshape", [normal, to.node("Shape", [x])]), len(shape))
+
+
+def _layer_norm(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
+    _require_last_axis(layer, shape)
+    if getattr(layer, "rms_scaling", False):
+        raise _unsupported(layer, "rms_scaling")
+    inputs = [_channels_last(to, x, len(shape)), *_scale_and_offset(to, layer, shape)]
+    return _channels_first(to, to.node("LayerNormalization", inputs, epsilon=layer.epsilon), len(shape))
+
+
+def _normalization(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
+    if layer.axis:
+        _require_last_axis(layer, shape)
+    mean, variance = (np.ravel(keras.ops.convert_to_numpy(each)) for each in (layer.mean, layer.variance))
+    offset = to.by_channel(mean, len(shape))
+    deviation = to.by_channel(np.maximum(np.sqrt(variance), keras.config.epsilon()), len(shape))
+    if layer.invert:
+        return to.node("Add", [to.node("Mul", [x, deviation]), offset])
+    return to.node("Div", [to.node("Sub", [x, offset]), deviation])
+
+
+def _prelu(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
+    slope, rank = to.weight(layer.alpha), len(layer.alpha.shape)
+    if rank > 1:  # From the order of a kernel's axes to that of an image's.
+        slope = to.node("Transpose", [slope], perm=[1, 0] if rank == 2 else [0, *range(2, rank), 1])
+    return to.node("PRelu", [x, slope])
+
+
+def _resizing(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
+    if layer.interpolation not in _RESIZE_MODES or layer.crop_to_aspect_ratio or layer.pad_to_aspect_ratio:
+        raise _unsupported(layer, "a Resizing that crops or pads, or is neither nearest nor bilinear")
+    sizes = to.node(
+        "Concat", [to.node("Shape", [x], end=2), to.constant([layer.height, layer.width], np.int64)], axis=0
+    )
+    mode = _RESIZE_MODES[layer.interpolation]
+    return to.node("Resize", [x, "", "", sizes], mode=mode, nearest_mode="round_prefer_ceil")
 
 
 def _relu(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
@@ -182,10 +294,9 @@ def _relu(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
 
 
 def _upsampling(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
-    modes = {"nearest": "nearest", "bilinear": "linear"}
-    if (method := getattr(layer, "interpolation", "nearest")) not in modes:
+    if (method := getattr(layer, "interpolation", "nearest")) not in _RESIZE_MODES:
         raise _unsupported(layer, f"{method} upsampling")
-    return to.node("Resize", [x, "", to.constant([1, 1, *np.ravel(layer.size)])], mode=modes[method])
+    return to.node("Resize", [x, "", to.constant([1, 1, *np.ravel(layer.size)])], mode=_RESIZE_MODES[method])
 
 
 def _padding(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
@@ -219,14 +330,20 @@ def _reshape(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
 
 
 def _rescaling(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
-    scale, offset = (
-        to.constant(np.reshape(part, (-1,) + (1,) * (len(shape) - 2))) for part in (layer.scale, layer.offset)
-    )
+    scale, offset = (to.by_channel(part, len(shape)) for part in (layer.scale, layer.offset))
     return to.node("Add", [to.node("Mul", [x, scale]), offset])
 
 
 def _dropout(to: _Converter, layer: Any, x: str, shape: tuple[int, ...]) -> str:
-    return to.node("Dropout", [x, to.constant(layer.rate)])
+    noise = (None, *[1] * (len(shape) - 2), None) if "Spatial" in type(layer).__name__ else layer.noise_shape
+    if noise is None:
+        return to.node("Dropout", [x, to.constant(layer.rate)])
+    # Whole channels or samples are dropped. Other runtimes pass a Dropout by, and so multiply by ones.
+    noise = (1,) * (len(shape) - len(noise)) + tuple(noise)
+    shared = to.constant([size == 1 for size in (noise[0], noise[-1], *noise[1:-1])], bool)
+    sizes = to.node("Where", [shared, to.constant(1, np.int64), to.node("Shape", [x])])
+    ones = to.node("Expand", [to.constant(1), sizes])
+    return to.node("Mul", [x, to.node("Dropout", [ones, to.constant(layer.rate)])])
 
 
 # By the name of the class, without 1D, 2D or 3D.
@@ -237,6 +354,11 @@ _LAYERS: dict[str, Callable[[_Converter, Any, str, tuple[int, ...]], str]] = {
     "ConvTranspose": _transposed,
     "Dense": _dense,
     "BatchNormalization": _batch_norm,
+    "GroupNormalization": _group_norm,
+    "LayerNormalization": _layer_norm,
+    "Normalization": _normalization,
+    "PReLU": _prelu,
+    "Resizing": _resizing,
     "Activation": lambda to, layer, x, shape: x,
     "Identity": lambda to, layer, x, shape: x,
     "ReLU": _relu,
@@ -254,12 +376,17 @@ _LAYERS: dict[str, Callable[[_Converter, Any, str, tuple[int, ...]], str]] = {
     "Reshape": _reshape,
     "Rescaling": _rescaling,
     "Dropout": _dropout,
-    "SpatialDropout": _dropout,  # ONNX drops single values only.
+    "SpatialDropout": _dropout,
 }
 
 
 def convert(model: Any) -> Any:
-    """Gives an onnx.ModelProto that takes and gives what the model does."""
+    """Gives an onnx.ModelProto that takes and gives what the model does, and trains as it would."""
+    _require_plain_training(model)
+    return _model_of(model)
+
+
+def _model_of(model: Any) -> Any:
     if len(getattr(model, "inputs", None) or []) != 1:
         raise _unsupported(model, "a model that is subclassed, not built, or has several inputs")
 
@@ -277,15 +404,17 @@ def convert(model: Any) -> Any:
     graph = helper.make_graph(
         to.nodes, model.name, [port("input", model.inputs[0])], outputs, list(to.tensors.values())
     )
-    return helper.make_model_gen_version(
-        graph, opset_imports=[helper.make_opsetid("", _OPSET)], producer_name="ortrain"
-    )
+    graph.value_info.extend(to.tags.values())
+    opsets = [helper.make_opsetid("", _OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="ortrain")
 
 
 def load_weights(model: Any, weights: dict[str, Array]) -> None:
-    expected = {tensor.name.rpartition(":")[2]: tuple(tensor.dims) for tensor in convert(model).graph.initializer}
+    expected = {tensor.name.rpartition(":")[2]: tuple(tensor.dims) for tensor in _model_of(model).graph.initializer}
     trained = {name.rpartition(":")[2]: values for name, values in weights.items()}
-    if expected != {number: values.shape for number, values in trained.items()}:
+    # What was frozen at the export is not among the trained weights.
+    needed = {str(number) for number, weight in enumerate(model.weights) if weight.trainable} & expected.keys()
+    if needed - trained.keys() or any(expected.get(number) != values.shape for number, values in trained.items()):
         raise Error(
             "the weights are not this model's. Give the model that ortrain.export() was given, "
             "and train without restore_biases."

@@ -114,10 +114,58 @@ class RoundTripTest(unittest.TestCase):
         ortrain.load_weights(again, model)
         np.testing.assert_allclose(again.predict(x, verbose=0), model.predict(x), atol=1e-4)
 
-        with self.assertRaisesRegex(ortrain.Error, "LayerNormalization"):
+        with self.assertRaisesRegex(ortrain.Error, "UnitNormalization"):
             ortrain.export(
-                keras.Sequential([keras.Input((4,)), keras.layers.LayerNormalization()]), x[:, 0, :4, 0], self.file
+                keras.Sequential([keras.Input((4,)), keras.layers.UnitNormalization()]), x[:, 0, :4, 0], self.file
             )
+
+    def test_keras_norms_lambdas_and_frozen_layers_take_its_own_step(self) -> None:
+        def build() -> keras.Model:
+            layers = keras.layers
+            image = keras.Input((12, 10, 3))
+            x = layers.Lambda(lambda v: (v - np.float32([1, 0, -1])) / 2)(image)
+            x = layers.Normalization(mean=[0.1, 0.2, 0.3], variance=[1, 2, 3])(x)
+            x = layers.BatchNormalization(trainable=False)(layers.Conv2D(6, 3, trainable=False)(x))
+            x = layers.PReLU()(layers.GroupNormalization(2)(layers.Conv2D(4, 1)(x)))
+            x = layers.PReLU(shared_axes=[1, 2])(layers.LayerNormalization()(layers.Resizing(15, 11)(x)))
+            x = layers.Lambda(lambda pair: pair[0] * pair[1])([x, layers.GroupNormalization(-1, center=False)(x)])
+            return keras.Model(image, layers.Conv2D(1, 1)(x))
+
+        net, again = build(), build()
+        net.set_weights([self.random.uniform(0.1, 1, weight.shape) for weight in net.weights])
+        again.set_weights(net.get_weights())
+        x, y = (self.random.normal(size=shape).astype(np.float32) for shape in ((4, 12, 10, 3), (4, 15, 11, 1)))
+        model = ortrain.load(ortrain.export(net, x, self.file))
+        model.fit(x, y, loss="mse", optimizer="sgd", lr=0.01, steps=1, verbose=False)
+        ortrain.load_weights(again, model)
+        net.compile(keras.optimizers.SGD(0.01), "mse")
+        net.train_on_batch(x, y)
+        for ours, theirs in zip(again.weights, net.weights, strict=True):
+            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=2e-5, err_msg=ours.path)
+
+    def test_keras_drops_whole_channels(self) -> None:
+        layers = keras.layers
+        net = keras.Sequential(
+            [keras.Input((None, None, 1)), layers.Conv2D(64, 1), layers.SpatialDropout2D(0.5), layers.Conv2D(1, 1)]
+        )
+        x = self.random.normal(size=(1, 8, 8, 1)).astype(np.float32)
+        model = ortrain.load(ortrain.export(net, x, self.file))
+        model.fit(x, x, loss="mse", optimizer="sgd", lr=0.1, steps=1, verbose=False)
+        before = net.get_weights()[2]
+        ortrain.load_weights(net, model)
+        self.assertTrue(16 <= (net.get_weights()[2] == before).sum() <= 48)
+
+    def test_keras_rules_that_would_be_lost_are_named(self) -> None:
+        rules = {"kernel_regularizer": "L2", "bias_constraint": "NonNeg", "activity_regularizer": "L1"}
+        for rule, name in rules.items():
+            net = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Conv2D(1, 1, **{rule: name})])
+            with self.assertRaisesRegex(ortrain.Error, name):
+                ortrain.export(net, np.ones((1, 4, 4, 1)), self.file)
+
+    def test_monais_volumes_keep_its_axis_order(self) -> None:
+        net = type("Net", (nn.Conv3d,), {"__module__": "monai.networks.nets"})(1, 1, 3, padding=1)
+        model = ortrain.load(ortrain.export(net, torch.randn(1, 1, 4, 6, 8), self.file))
+        self.assertEqual(model.inspect()["card"]["options"]["axes"], ["xyz"])
 
     def test_an_export_that_differs_is_refused(self) -> None:
         class Moody(nn.Conv2d):
