@@ -72,7 +72,7 @@ Shape MaxPoolGradient::local_form(const Region& part, const std::vector<Region>&
 
 Region MaxPoolGradient::reads(const Signature& signature, const Domain& domain, int input, const Region& part) const {
   if (input > 1) return Op::reads(signature, domain, input, part);
-  const Region windows = strided_region(window, part, signature.inputs[0].shape);
+  Region windows = strided_region(window, part, signature.inputs[0].shape);
   if (input == 0) return windows;
   Region seen = dense_region(window, windows, signature.inputs[1].shape);
   if (!sums) return seen;

@@ -19,7 +19,7 @@ std::string stamp_of(const std::filesystem::path& file) {
 }  // namespace
 
 // Entries are "STAMP/NAME\0", since no stamp holds the first and no path the second. The last for a name counts.
-ResultMarks::ResultMarks(std::filesystem::path folder) : list_(std::move(folder) / ".ortrain-results") {
+ResultMarks::ResultMarks(const std::filesystem::path& folder) : list_(folder / ".ortrain-results") {
   std::ifstream list(list_, std::ios::binary);
   for (std::string stamp, name; std::getline(list, stamp, '/') && std::getline(list, name, '\0');)
     stamps_[name] = stamp;

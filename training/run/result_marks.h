@@ -10,7 +10,7 @@ namespace ortrain {
 // A hidden file in the folder lists each result with its size and time. One that was edited since is someone's work.
 class ResultMarks {
  public:
-  explicit ResultMarks(std::filesystem::path folder);
+  explicit ResultMarks(const std::filesystem::path& folder);
 
   // Throws an Error if the file exists and is not as ortrain left it.
   void require_replaceable(const std::filesystem::path& file) const;

@@ -22,7 +22,8 @@ bool holds_plane_starts(const Array& starts, const Array& image) {
   const int64_t planes = image.shape[0] * image.shape[1];
   if (!starts.known || starts.size() != planes) return false;
   for (int64_t i = 0; i < planes; ++i) {
-    if (starts.known->at(i) != static_cast<double>(i * (image.size() / planes))) return false;
+    const int64_t first = i * (image.size() / planes);
+    if (starts.known->at(i) != static_cast<double>(first)) return false;
   }
   return true;
 }
