@@ -37,6 +37,7 @@ data::Preparation preparation_for(const Model& model, const ImageOptions& option
     fail("--resize {} has {} axes, but the model's input has {}.", to_string(options.resize), options.resize.size(),
          input.spatial_rank());
   }
+  constexpr data::Normalisation kRawBytes{.kind = data::Normalisation::Kind::stored, .high = 255};
   const bool stays_raw =
       model.imported().takes_raw_pixels && options.normalize.empty() && options.mean.empty() && options.std.empty();
   // That changes no value of an array, so nobody need say whether it is prepared.
@@ -46,7 +47,7 @@ data::Preparation preparation_for(const Model& model, const ImageOptions& option
           .std = options.std,
           .resize = options.resize,
           .replace_nan = options.replace_nan,
-          .normalisation = data::Normalisation::parse(stays_raw ? "stored" : options.normalize),
+          .normalisation = stays_raw ? kRawBytes : data::Normalisation::parse(options.normalize),
           .spacing = options.spacing,
           .prepared = arrays_are_ready ? true : options.prepared};
 }
