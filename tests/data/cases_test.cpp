@@ -67,7 +67,7 @@ TEST(RawPixels, OfSixteenBitsNeedTheUsersWord) {
   const Image deep{.name = "deep.png", .stored = Raster(Tensor({1, 1, 1}, {4000})), .full_scale = 65535};
   const Image bytes{.stored = Raster(Tensor({1, 1, 1}, {200})), .full_scale = 255};
   const Preparation by_model{.normalisation = {.kind = Normalisation::Kind::stored, .high = 255}};
-  EXPECT_THROW(prepare(deep, by_model), Error);
+  EXPECT_THROW(prepare(deep, by_model).read(), Error);
   EXPECT_NEAR(floats_of(prepare(bytes, by_model)).at(0), 200, 1e-3);
   EXPECT_NEAR(floats_of(prepare(deep, {.normalisation = Normalisation::parse("stored")})).at(0), 4000, 1e-2);
 }
