@@ -2,6 +2,7 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -170,10 +171,15 @@ Block inflate(const std::filesystem::path& path, int64_t offset, int64_t count, 
   Block numbers(count * type.bytes);
   const bool complete = gzseek(stream.get(), offset, SEEK_SET) == offset &&
                         gzfread(numbers.data(), 1, numbers.size(), stream.get()) == numbers.size();
-  gzgetc(stream.get());  // Reaching the end checks the sum.
-  int error = Z_OK;
-  gzerror(stream.get(), &error);
-  if (!complete || error != Z_OK) fail_damaged(path, "its compressed data is incomplete");
+  const auto is_sound = [&] {
+    int error = Z_OK;
+    gzerror(stream.get(), &error);
+    return error == Z_OK;
+  };
+  // Reaching the end checks the sum. A further read would forget that the stream was cut short.
+  std::array<char, 4096> rest{};
+  while (is_sound() && gzeof(stream.get()) == 0) gzread(stream.get(), rest.data(), rest.size());
+  if (!complete || !is_sound()) fail_damaged(path, "its compressed data is incomplete, or its checksum is wrong");
   return type.converted(std::move(numbers));
 }
 

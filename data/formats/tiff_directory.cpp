@@ -232,10 +232,6 @@ std::optional<Block> BlockDecoder::read_stored(const InputFile& file, const Dire
   const uint64_t bytes = TIFFGetStrileByteCount(tiff, index);
   require(tiff_->problem().empty());
   if (bytes == 0) return std::nullopt;
-  if (directory.as_rgba) {
-    read_rgba(directory, y, x, block);
-    return block;
-  }
   const auto packed = [&] {
     const uint64_t offset = TIFFGetStrileOffset(tiff, index);
     require(bytes <= file.size() && offset <= file.size() - bytes);
@@ -246,7 +242,9 @@ std::optional<Block> BlockDecoder::read_stored(const InputFile& file, const Dire
                            directory.type.bytes,
                            directory.compression == kAperioYcbcr || directory.photometric == PHOTOMETRIC_YCBCR);
   }
-  if (directory.block_depth > 1) {
+  if (directory.as_rgba) {
+    read_rgba(directory, y, x, block);
+  } else if (directory.block_depth > 1) {
     // By itself libtiff would decode the first plane alone.
     require(TIFFReadFromUserBuffer(tiff, index, packed().data(), static_cast<tmsize_t>(bytes), block.data(),
                                    block.size()) == 1);
@@ -257,6 +255,7 @@ std::optional<Block> BlockDecoder::read_stored(const InputFile& file, const Dire
             0);
   }
   require(tiff_->problem().empty());
+  if (!sums_->hold(*tiff_, file, index, block)) fail_damaged(path_, "the checksum of a tile or strip is wrong");
   return block;
 }
 

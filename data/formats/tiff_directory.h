@@ -1,7 +1,7 @@
 // One directory of a TIFF: how it stores its pixels, and their decoding.
 #pragma once
 
-#include "data/formats/tiff_file.h"
+#include "data/formats/tiff_sums.h"
 #include "data/raster/image.h"
 
 namespace ortrain::data {
@@ -56,7 +56,8 @@ std::vector<Colour> palette_of(const TiffFile& tiff, const Directory& directory)
 class BlockDecoder {
  public:
   // Blocks that the file leaves out, as GDAL's may, are all `absent`.
-  BlockDecoder(std::filesystem::path path, float absent) : path_(std::move(path)), absent_(absent) {}
+  BlockDecoder(std::filesystem::path path, float absent, std::shared_ptr<TiffSums> sums)
+      : path_(std::move(path)), absent_(absent), sums_(std::move(sums)) {}
 
   // `index` is the block's number along the depth, the rows and the columns.
   Block decode(const Directory& directory, int plane, const Shape& index);
@@ -70,6 +71,7 @@ class BlockDecoder {
 
   std::filesystem::path path_;
   float absent_;
+  std::shared_ptr<TiffSums> sums_;
   std::optional<TiffFile> tiff_;
   std::optional<uint64_t> selected_;                 // The directory that `tiff_` is open at.
   std::pair<int64_t, int64_t> next_line_ = {-1, 0};  // Plane and row.

@@ -25,6 +25,7 @@ struct Pages {
   float absent = 0;
   std::shared_ptr<Cache> cache;
   int64_t source = 0;
+  std::shared_ptr<TiffSums> sums = std::make_shared<TiffSums>();
 
   const Directory& first() const { return directories.front(); }
 };
@@ -71,7 +72,7 @@ class PagesReader {
       decoder = std::move(idle_.back());
       idle_.pop_back();
     }
-    if (!decoder) decoder = std::make_unique<BlockDecoder>(pages_->path, pages_->absent);
+    if (!decoder) decoder = std::make_unique<BlockDecoder>(pages_->path, pages_->absent, pages_->sums);
     Block block = decoder->decode(directory, plane, index);
     const std::lock_guard lock(mutex_);
     idle_.push_back(std::move(decoder));

@@ -1,5 +1,6 @@
 #include "data/formats/zarr_array.h"
 
+#include <absl/crc/crc32c.h>
 #include <blosc.h>
 #include <zlib.h>
 #include <zstd.h>
@@ -32,14 +33,22 @@ bool inflate_into(std::string_view packed, Block& numbers) {
   return done;
 }
 
+// The bytes before the CRC-32C that they end in.
+std::string_view checked(const fs::path& path, std::string_view bytes, std::string_view what) {
+  const std::string_view content = bytes.substr(0, bytes.size() - std::min<size_t>(kChecksumBytes, bytes.size()));
+  if (number_at(bytes, content.size(), kChecksumBytes) != static_cast<uint32_t>(absl::ComputeCrc32c(content)))
+    fail_damaged(path, text("the checksum of {} is wrong", what));
+  return content;
+}
+
 // Whether the bytes held exactly a chunk.
-bool unpack(const std::vector<Codec>& codecs, std::string_view packed, Block& numbers) {
+bool unpack(const fs::path& path, const std::vector<Codec>& codecs, std::string_view packed, Block& numbers) {
   const auto size = static_cast<size_t>(numbers.size());
   size_t claimed = 0;
   for (auto codec = codecs.rbegin(); codec != codecs.rend(); ++codec) {
     switch (*codec) {
       case Codec::checksum:
-        packed.remove_suffix(std::min<size_t>(kChecksumBytes, packed.size()));
+        packed = checked(path, packed, "a chunk");
         break;
       case Codec::blosc:
         return blosc_cbuffer_validate(packed.data(), packed.size(), &claimed) == 0 && claimed == size &&
@@ -53,20 +62,32 @@ bool unpack(const std::vector<Codec>& codecs, std::string_view packed, Block& nu
   return packed.size() == size && packed.copy(reinterpret_cast<char*>(numbers.data()), size) == size;
 }
 
+std::string_view view_of(const Block& block) {
+  return {reinterpret_cast<const char*>(block.data()), static_cast<size_t>(block.size())};
+}
+
 // Where a chunk lies in its shard's file; absent if it was never written.
 std::optional<Range> find_in_shard(const ZarrArray& array, const fs::path& path, const InputFile& file,
-                                   const Shape& index) {
+                                   const Shape& index, Opening& opening) {
   int64_t entry = 0;
   int64_t entries = 1;
+  // The shard's index is kept among the chunks, so that it is checked once, under a key that is longer than theirs.
+  Shape key = {0};
   for (size_t axis = 0; axis < index.size(); ++axis) {
     const int64_t count = array.shard_shape[axis] / array.chunk_shape[axis];
     entry = entry * count + index[axis] % count;
     entries *= count;
+    key.push_back(index[axis] / count);
   }
-  const int64_t index_bytes = entries * kIndexEntryBytes + array.index_checksum_bytes;
+  const int64_t index_bytes = entries * kIndexEntryBytes + (array.index_has_checksum ? kChecksumBytes : 0);
   if (index_bytes > file.size()) fail_damaged(path, "the shard is smaller than its index");
-  const int64_t start = array.index_at_end ? file.size() - index_bytes : 0;
-  const std::string bytes = file.bytes_at(start + entry * kIndexEntryBytes, kIndexEntryBytes);
+  const SharedBlock table = opening.get(key, index_bytes, [&] {
+    Block stored(index_bytes);
+    file.read(array.index_at_end ? file.size() - index_bytes : 0, stored.data(), index_bytes);
+    if (array.index_has_checksum) checked(path, view_of(stored), "its index");
+    return stored;
+  });
+  const std::string_view bytes = view_of(*table).substr(entry * kIndexEntryBytes);
   const uint64_t offset = number_at(bytes, 0, 8);
   const uint64_t size = number_at(bytes, 8, 8);
   if (offset == UINT64_MAX && size == UINT64_MAX) return std::nullopt;
@@ -74,7 +95,7 @@ std::optional<Range> find_in_shard(const ZarrArray& array, const fs::path& path,
   return Range{static_cast<int64_t>(offset), static_cast<int64_t>(offset + size)};
 }
 
-std::optional<Block> read_chunk(const ZarrArray& array, const Shape& index) {
+std::optional<Block> read_chunk(const ZarrArray& array, const Shape& index, Opening& opening) {
   const bool is_sharded = !array.shard_shape.empty();
   std::string key = array.key_prefix;
   for (size_t axis = 0; axis < index.size(); ++axis) {
@@ -85,11 +106,12 @@ std::optional<Block> read_chunk(const ZarrArray& array, const Shape& index) {
   if (std::error_code error; !fs::exists(fs::symlink_status(path, error)) && error != std::errc::permission_denied)
     return std::nullopt;
   const InputFile file(path);
-  const std::optional<Range> place = is_sharded ? find_in_shard(array, path, file, index) : Range{0, file.size()};
+  const std::optional<Range> place =
+      is_sharded ? find_in_shard(array, path, file, index, opening) : Range{0, file.size()};
   if (!place) return std::nullopt;
   Block numbers(element_count(array.chunk_shape) * array.type.bytes);
   if (place->size() > 2 * numbers.size() + kKiB ||
-      !unpack(array.codecs, file.bytes_at(place->begin, place->size()), numbers))
+      !unpack(path, array.codecs, file.bytes_at(place->begin, place->size()), numbers))
     fail_damaged(path, "a chunk does not hold the pixels that its array claims");
   return array.type.converted(std::move(numbers));
 }
@@ -147,7 +169,8 @@ Raster pixels_of(const std::shared_ptr<const ZarrArray>& array, const std::share
   const std::vector<int> to_array = inverse_permutation(array->order);
   const auto chunk_at = [=](const Shape& index) {
     return opening->get(index, array->chunk_bytes(), [&] {
-      if (std::optional<Block> chunk = read_chunk(*array, permuted(index, to_array))) return std::move(*chunk);
+      if (std::optional<Block> chunk = read_chunk(*array, permuted(index, to_array), *opening))
+        return std::move(*chunk);
       Block absent(array->chunk_bytes());
       fill(absent, coding, array->fill_value);
       return absent;

@@ -14,7 +14,7 @@ struct ZarrArray {
   Shape chunk_shape;
   Shape shard_shape;  // Empty if each chunk is a file.
   bool index_at_end = true;
-  int64_t index_checksum_bytes = 0;
+  bool index_has_checksum = false;
   std::vector<int> order;     // Axis i of a stored chunk is axis order[i] of the array.
   std::vector<Codec> codecs;  // In the order in which they were applied.
   NumberType type;

@@ -98,7 +98,7 @@ class ZarrReader {
         if (codecs.size() > 1 || !array.shard_shape.empty()) fail_unsupported("codecs around its shards");
         array.shard_shape = std::exchange(array.chunk_shape, settings.at("chunk_shape").get<Shape>());
         array.index_at_end = settings.value("index_location", "end") == "end";
-        array.index_checksum_bytes = settings.at("index_codecs").size() > 1 ? 4 : 0;
+        array.index_has_checksum = settings.at("index_codecs").size() > 1;
         read_codecs(settings.at("codecs"), array);
       } else {
         add_codec(array, name);

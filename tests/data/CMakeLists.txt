@@ -1,6 +1,7 @@
 find_package(GIF REQUIRED)
 find_package(TIFF REQUIRED)
-ortrain_tests(data ortrain_data GIF::GIF TIFF::TIFF)
+find_package(ZLIB REQUIRED)
+ortrain_tests(data ortrain_data GIF::GIF TIFF::TIFF ZLIB::ZLIB)
 
 # For ./run fuzz images.
 add_executable(fuzz_images EXCLUDE_FROM_ALL fuzz_images.cpp)

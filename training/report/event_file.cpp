@@ -1,8 +1,8 @@
 #include "training/report/event_file.h"
 
+#include <absl/crc/crc32c.h>
 #include <unistd.h>
 
-#include <array>
 #include <chrono>
 
 #include "runtime/error.h"
@@ -39,21 +39,10 @@ std::string float_field(int field, float value) { return varint(field << 3 | 5) 
 
 double now() { return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count(); }
 
-constexpr std::array<uint32_t, 256> kCrcTable = [] {
-  std::array<uint32_t, 256> table{};
-  for (uint32_t byte = 0; byte < table.size(); ++byte) {
-    table[byte] = byte;
-    for (int bit = 0; bit < 8; ++bit) table[byte] = table[byte] >> 1 ^ (table[byte] % 2 == 1 ? 0x82f63b78 : 0);
-  }
-  return table;
-}();
-
 }  // namespace
 
 uint32_t masked_crc32c(std::string_view bytes) {
-  uint32_t crc = ~0U;
-  for (const char byte : bytes) crc = kCrcTable[static_cast<uint8_t>(crc ^ byte)] ^ crc >> 8;
-  crc = ~crc;
+  const auto crc = static_cast<uint32_t>(absl::ComputeCrc32c(bytes));
   return (crc >> 15 | crc << 17) + 0xa282ead8;
 }
 
