@@ -28,13 +28,22 @@ double level_of(const OnnxNode& node, size_t slot, const Lowering& example) {
   return node.type == "Mul" ? inverse(largest) : largest;
 }
 
-// That of the first node that computes with the pixels.
+// That of the first node that computes with the pixels. Noise does not count. Our exporters make it from the dropout of
+// ones, which they get by comparing a tensor with itself.
 double first_level(const ImportedModel& model, const Lowering& example) {
   std::unordered_set<std::string> pixels{model.inputs.front().name};
+  std::unordered_set<std::string> noise;
   for (const OnnxNode* node : model.nodes) {
+    const auto reads = [&](const std::unordered_set<std::string>& values) {
+      return std::ranges::any_of(node->inputs, [&](const std::string& input) { return values.contains(input); });
+    };
+    if ((node->type == "Equal" && node->input(0) == node->input(1)) || (reads(noise) && !reads(pixels))) {
+      noise.insert(node->outputs.begin(), node->outputs.end());
+      continue;
+    }
     for (size_t slot = 0; slot < node->inputs.size(); ++slot) {
       if (!reads_elements(*node, slot) || !pixels.contains(node->inputs[slot])) continue;
-      if (!only_moves_pixels(*node)) return level_of(*node, slot, example);
+      if (!only_moves_pixels(*node) && node->type != "Dropout" && !reads(noise)) return level_of(*node, slot, example);
       pixels.insert(node->outputs.begin(), node->outputs.end());
     }
   }

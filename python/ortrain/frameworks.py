@@ -58,7 +58,13 @@ def _from_keras(model: Any, examples: list[NDArray[Any]]) -> tuple[Any, list[Arr
     with _needing("keras"):
         from ._export import keras_model
 
-        return keras_model.convert(model, examples), list(map(as_array, keras_model.predict(model, examples)))
+        exported, lost = keras_model.convert(model, examples)
+        if lost:
+            raise Error(
+                f"{common.describe_lost_training(lost)}. Take such layers out, or call them with training=False. "
+                'In their place, fit() takes augment="flip,rotate,zoom" and the like, which moves the masks too.'
+            )
+        return exported, list(map(as_array, keras_model.predict(model, examples)))
 
 
 def _require_close(name: str, got: Array, expected: Array) -> None:

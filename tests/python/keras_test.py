@@ -280,16 +280,40 @@ class KerasTest(RoundTripTest):
             export(layers.Lambda(lambda x: ops.fft((x, x))[0], name="mine"))
         with self.assertRaisesRegex(ortrain.Error, "gain', so it would not train"):
             export(Hidden())
-        for kind in (layers.GaussianNoise, layers.RandomRotation):
-            with self.assertWarnsRegex(UserWarning, "what 'random' would do only in training"):
-                export(kind(0.1, name="random"))
+        with self.assertRaisesRegex(ortrain.Error, "what 'random' would do only in training.* augment="):
+            export(layers.RandomRotation(0.1, name="random"))
+        image = keras.Input((4, 4, 1))
+        ortrain.export(keras.Model(image, layers.RandomFlip()(image, training=False)), np.ones((1, 4, 4, 1)), self.file)
+
+    def test_random_layers_draw_as_its_own_do(self) -> None:
+        class Offsets(layers.Layer):
+            def build(self, shape):
+                self.offsets = self.add_weight((shape[1],), "zeros")
+
+            def call(self, x):
+                return x + self.offsets
+
+        x = np.full((1, 16384), -0.5, np.float32)
+        for layer in (layers.GaussianNoise(0.3), layers.GaussianDropout(0.3), layers.AlphaDropout(0.3)):
+            with self.subTest(layer.name):
+                ortrain.export(keras.Sequential([keras.Input(x.shape[1:]), layer, Offsets()]), x, self.file)
+                self.assert_draws_alike(x, ops.convert_to_numpy(layer(x, training=True)))
+
+    def test_noise_does_not_hide_that_a_model_takes_raw_pixels(self) -> None:
+        steps = [layers.GaussianNoise(1.0), layers.Dropout(0.1), layers.Rescaling(1 / 255), layers.Conv2D(1, 1)]
+        ortrain.export(keras.Sequential([keras.Input((None, None, 1)), *steps]), self.normal(1, 4, 4, 1), self.file)
+        self.assertIn("raw pixels", str(ortrain.load(self.file).inspect()))
 
     def test_the_script_writes_what_the_module_does(self) -> None:
-        net = keras.Sequential([keras.Input((4, 4, 1), dtype="uint8"), layers.Rescaling(0.01), layers.Conv2D(2, 1)])
+        steps = [layers.Rescaling(0.01), layers.RandomFlip(name="flips"), layers.Conv2D(2, 1)]
+        net = keras.Sequential([keras.Input((4, 4, 1), dtype="uint8"), *steps])
         net.save(saved := self.file.with_name("net.keras"))
-        subprocess.run([sys.executable, "-B", SCRIPT, saved, self.file], check=True, capture_output=True)
+        done = subprocess.run([sys.executable, "-B", SCRIPT, saved, self.file], check=True, capture_output=True)
+        self.assertIn(b"what 'flips' would do only in training", done.stderr)
         x = np.arange(16, dtype=np.uint8).reshape(1, 4, 4, 1)
-        np.testing.assert_allclose(ortrain.load(self.file).predict(x), ops.convert_to_numpy(net(x)), atol=1e-5)
+        np.testing.assert_allclose(
+            ortrain.load(self.file).predict(x), ops.convert_to_numpy(net(x, training=False)), atol=1e-5
+        )
         ortrain.load_weights(net, self.file)
 
 

@@ -1,9 +1,11 @@
 """Round trips with PyTorch: ./run test-frameworks."""
 
 import unittest
+import warnings
 from unittest import mock
 
 import numpy as np
+import onnx
 import ortrain
 import torch
 from round_trips import RoundTripTest
@@ -118,25 +120,61 @@ class PyTorchTest(RoundTripTest):
 
         class Noisy(nn.Module):
             def forward(self, x):
-                return x + torch.randn_like(x) if self.training else x
+                return x + torch.rand(x.shape) if self.training else x
 
         x = torch.randn(4, 1, 8, 8)
         with self.assertWarnsRegex(UserWarning, "what '1' would do only in training"):
             ortrain.export(nn.Sequential(Dropping(1, 8, 1), Noisy(), nn.Conv2d(8, 1, 1)), x, self.file)
         self.assert_drops(ortrain.load(self.file), x.numpy(), x.numpy())
 
-    def test_dropout_within_attention_is_not_lost_in_silence(self) -> None:
-        class Attending(nn.Module):
-            def __init__(self):
+    def test_random_layers_draw_as_its_own_do(self) -> None:
+        class Noisy(nn.Module):
+            def forward(self, x):
+                return x + 0.3 * torch.randn_like(x) if self.training else x
+
+        class Watched(nn.Module):
+            def __init__(self, layer):
                 super().__init__()
-                self.attention = nn.MultiheadAttention(4, 2, dropout=0.1, batch_first=True)
+                self.layer, self.offsets = layer, nn.Parameter(torch.zeros(x.shape))
+
+            def forward(self, x):
+                return self.layer(x) + self.offsets
+
+        x = torch.full((1, 4096, 2, 2), -0.5)
+        for layer in (nn.AlphaDropout(0.3), nn.FeatureAlphaDropout(0.3), nn.RReLU(0.1, 0.6), Noisy()):
+            with self.subTest(layer), warnings.catch_warnings(action="error", category=UserWarning):
+                ortrain.export(Watched(layer).eval(), x, self.file)
+                self.assert_draws_alike(x.numpy(), layer.train()(x).numpy())
+
+    def test_dropout_within_attention_is_kept(self) -> None:
+        class Attending(nn.Module):
+            def __init__(self, attend):
+                super().__init__()
+                self.attention, self.attend = nn.MultiheadAttention(4, 2, dropout=0.5, batch_first=True), attend
 
             def forward(self, x):
                 tokens = x.flatten(2).transpose(1, 2)
-                return self.attention(tokens, tokens, tokens)[0].transpose(1, 2).reshape(x.shape)
+                return self.attend(self, tokens).transpose(1, 2).reshape(x.shape)
 
-        with self.assertWarnsRegex(UserWarning, "the dropout of 'attention'"):
-            ortrain.export(Attending(), torch.randn(2, 4, 4, 4), self.file)
+        class Squashed(nn.Sequential):
+            def forward(self, x):
+                return super().forward(x) if self.training else super().forward(x).tanh()
+
+        def by_function(self, x):
+            x = self.attention.out_proj(x)[:, None]
+            return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * self.training)[:, 0]
+
+        x = torch.randn(2, 4, 4, 4)
+        for net in (
+            Attending(lambda self, x: self.attention(x, x, x)[0]),
+            Attending(lambda self, x: self.attention(x, x, x, need_weights=False)[0]),
+            Attending(by_function),
+            Squashed(Attending(by_function)),
+        ):
+            with warnings.catch_warnings(action="error", category=UserWarning):
+                ortrain.export(net, x, self.file)
+            self.assertEqual([node.op_type for node in onnx.load(self.file).graph.node].count("Dropout"), 1)
+            self.assert_drops(ortrain.load(self.file), x.numpy(), x.numpy())
 
     def test_buffers_and_statistics_that_are_set_aside_stay(self) -> None:
         class Gained(nn.Conv2d):

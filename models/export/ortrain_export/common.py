@@ -46,11 +46,12 @@ def flatten(tensors: Any) -> list[Any]:
     return [] if tensors is None else [tensors]
 
 
+def describe_lost_training(layers: list[str]) -> str:
+    more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
+    return f"what {', '.join(layers[:3])}{more} would do only in training cannot be exported"
+
+
 def warn_of_lost_training(layers: list[str]) -> None:
     if layers:
-        more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
-        warnings.warn(
-            f"what {', '.join(layers[:3])}{more} would do only in training cannot be exported, and is left out. "
-            "--augment and --dropout may stand in for it.",
-            stacklevel=2,
-        )
+        advice = "and is left out. --augment and --dropout may stand in for it."
+        warnings.warn(f"{describe_lost_training(layers)}, {advice}", stacklevel=2)

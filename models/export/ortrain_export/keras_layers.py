@@ -1,6 +1,8 @@
 """Keras's own layers, whose code mostly calls the back end and so cannot be followed."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from keras import ops
 from onnx import TensorProto
 
+from . import draws
 from .keras_graph import Graph, Unsupported, Value, stored_order
 from .keras_ops import OPERATIONS, channel_axis, convolve, pad, resize, slice_axes, window
 
@@ -240,6 +243,25 @@ def _attention(layer: Any, query: Any, value: Any, key: Any = None, **options: A
     return layer._output_dense(ops.einsum(layer._combine_equation, weights, layer._value_dense(value)))
 
 
+def _dropping_ones(layer: Any, x: Any) -> draws.Drop:
+    ones = ops.cast(ops.equal(x, x), "float32")  # Not a constant, which would be as large as the image.
+    names = (f"{layer.name}_draw_{number}" for number in itertools.count())
+    return lambda rate: keras.layers.Dropout(rate, getattr(layer, "noise_shape", None), 0, name=next(names))(ones)
+
+
+def _gaussian_noise(layer: Any, inputs: Any) -> Any:
+    return inputs + draws.normal(_dropping_ones(layer, inputs), layer.stddev) if layer.stddev else inputs
+
+
+def _gaussian_dropout(layer: Any, inputs: Any) -> Any:
+    deviation = math.sqrt(layer.rate / (1 - layer.rate))
+    return inputs * (draws.normal(_dropping_ones(layer, inputs), deviation) + 1.0) if deviation else inputs
+
+
+def _alpha_dropout(layer: Any, inputs: Any) -> Any:
+    return draws.alpha_dropout(_dropping_ones(layer, inputs), inputs, layer.rate) if layer.rate else inputs
+
+
 # Likewise, but restated in keras.ops. Each takes the layer and the arguments of its call.
 RESTATED: dict[str, Callable[..., Any]] = {
     "Add": functools.partial(_merged, ops.add),
@@ -250,4 +272,7 @@ RESTATED: dict[str, Callable[..., Any]] = {
     "Average": lambda layer, inputs: _merged(ops.add, layer, inputs) / len(inputs),
     "Concatenate": lambda layer, inputs: ops.concatenate(inputs, layer.axis),
     "MultiHeadAttention": _attention,
+    "GaussianNoise": _gaussian_noise,
+    "GaussianDropout": _gaussian_dropout,
+    "AlphaDropout": _alpha_dropout,
 }

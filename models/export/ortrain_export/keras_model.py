@@ -146,7 +146,8 @@ class _Converter:
         if hasattr(layer, rate):
             return [drop(self.to, given[0], getattr(layer, rate), [None] + [1] * (given[0].rank - 1))]
         if name.startswith("Random") and name != "RandomCrop":
-            self.lost[f"'{layer.name}'"] = None
+            if self.to.training:
+                self.lost[f"'{layer.name}'"] = None
             return given
         try:
             return self.custom(layer, args, kwargs)
@@ -188,7 +189,7 @@ def _require_plain_training(model: Any) -> None:
                 )
 
 
-def _convert(model: Any, tensors: list[Any]) -> onnx.ModelProto:
+def _convert(model: Any, tensors: list[Any]) -> tuple[onnx.ModelProto, list[str]]:
     converter = _Converter(model)
     names = [x.name for x in tensors] if len(tensors) > 1 else ["input"]
     ports = [
@@ -217,12 +218,11 @@ def _convert(model: Any, tensors: list[Any]) -> onnx.ModelProto:
                 f"cannot see how the outputs follow from the weight '{weight.path}', so it would not train. "
                 "Use it in the call() of its own layer, or set its .trainable to False."
             )
-    warn_of_lost_training(list(converter.lost))
-    return exported
+    return exported, list(converter.lost)
 
 
-def convert(model: Any, examples: Sequence[Any] = ()) -> onnx.ModelProto:
-    """A subclassed model needs an example of each input."""
+def convert(model: Any, examples: Sequence[Any] = ()) -> tuple[onnx.ModelProto, list[str]]:
+    """Also names the layers whose work in training is left out. A subclassed model needs an example of each input."""
     if (graph := _graph_of(model)) is not None:
         return _convert(model, flatten(graph.input))
     if not examples:
@@ -260,7 +260,9 @@ def predict(model: Any, examples: Sequence[Any]) -> list[Any]:
 def export(model: Any, path: Path | str, example: Any = None) -> None:
     """`example` is only for a subclassed model: one batch, or a tuple with one for each input."""
     examples = () if example is None else example if isinstance(example, tuple) else (example,)
-    onnx.save(convert(model, examples), path)
+    exported, lost = convert(model, examples)
+    warn_of_lost_training(lost)
+    onnx.save(exported, path)
 
 
 def _fits(values: Any, shape: tuple[int, ...]) -> bool:

@@ -5,6 +5,7 @@ import functools
 import io
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from . import draws
 from .common import ExportError, flatten, require, tag, warn_of_lost_training
 
 require("onnx", "torch")
@@ -20,15 +22,57 @@ require("onnx", "torch")
 Examples = tuple[torch.Tensor, ...]
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+# Their mode only says whether they draw.
+_RANDOM_LAYERS = (nn.modules.dropout._DropoutNd, nn.RReLU, nn.MultiheadAttention)
 # How many leading axes have draws of their own; None for all.
 _DROPOUT_AXES = {functional.dropout: None, functional.dropout1d: 2, functional.dropout2d: 2, functional.dropout3d: 2}
+_ALPHA_DROPOUT_AXES = {functional.alpha_dropout: None, functional.feature_alpha_dropout: 2}
+# The place of their dropout_p among the arguments.
+_ATTENTIONS = {functional.scaled_dot_product_attention: 4, functional.multi_head_attention_forward: 10}
+
+
+def _dropping_ones(x: torch.Tensor, axes: int | None = None) -> draws.Drop:
+    if axes is None:
+        ones = torch.eq(x, x).to(x.dtype)  # Not a constant, which would be as large as the image.
+    else:
+        ones = x.new_ones([x.shape[axis] if axis < axes else 1 for axis in range(x.dim())])
+    return lambda rate: functional.dropout(ones, rate, training=True)
 
 
 def _drop_whole(x: torch.Tensor, rate: float, axes: int) -> torch.Tensor:
     """Drops whole channels or samples. Other runtimes pass a Dropout by, and so multiply by ones."""
-    ones = x.new_ones([x.shape[axis] if axis < axes else 1 for axis in range(x.dim())])
-    return x * functional.dropout(ones, rate, training=True)
+    dropped: torch.Tensor = _dropping_ones(x, axes)(rate)
+    return x * dropped
+
+
+Forms = tuple[Callable[[], Any], Callable[[], Any]]
+
+
+def _forms_of_draw(function: Any, args: Any, kwargs: Any) -> Forms | None:
+    """For a call that draws in a way that can be exported: as it is in inference, and as it is traced."""
+
+    def call(**changes: Any) -> Callable[[], Any]:
+        return lambda: function(*args, **{**kwargs, **changes})
+
+    x = args[0] if args else None
+    if function in _ATTENTIONS and kwargs.get("training", True):
+        place = _ATTENTIONS[function]
+        if len(args) > place and args[place]:
+            return lambda: function(*args[:place], 0.0, *args[place + 1 :], **kwargs), call()
+        return (call(dropout_p=0.0), call()) if kwargs.get("dropout_p") else None
+    if not isinstance(x, torch.Tensor):
+        return None
+    if function is torch.randn_like and not kwargs:
+        return lambda: torch.zeros_like(x), lambda: draws.normal(_dropping_ones(x), 1)
+    if function is functional.rrelu and kwargs["training"]:
+        ends = kwargs["lower"], kwargs["upper"]
+        return call(training=False), lambda: torch.where(x > 0, x, x * draws.uniform(_dropping_ones(x), *ends))
+    if function in _ALPHA_DROPOUT_AXES and kwargs["training"] and kwargs["p"]:
+        return lambda: x, lambda: draws.alpha_dropout(_dropping_ones(x, _ALPHA_DROPOUT_AXES[function]), x, kwargs["p"])
+    if function in _DROPOUT_AXES and kwargs["training"] and kwargs["p"]:
+        axes = _DROPOUT_AXES[function]
+        return lambda: x, call() if axes is None else lambda: _drop_whole(x, kwargs["p"], axes)
+    return None
 
 
 class _StochasticDepth(nn.Module):
@@ -55,21 +99,22 @@ def _replace_stochastic_depth(layer: nn.Module) -> nn.Module:
 
 
 class _Calls(torch.overrides.TorchFunctionMode):
-    """Sees dropout as a function too, and what is stacked. With `drops` false, nothing is dropped."""
+    """Sees draws as functions too, and what is stacked. With `drops` false, nothing is drawn that can be exported."""
 
     def __init__(self, drops: bool, fixed_statistics: set[int]) -> None:
         super().__init__()
         self._drops, self._fixed_statistics = drops, fixed_statistics
+        self.draws = 0
         self.opset = 17  # More runtimes read it than a later one.
         self._stacks: dict[int, tuple[torch.Tensor, list[torch.Tensor]]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in _DROPOUT_AXES:
-            if not (self._drops and kwargs["training"] and kwargs["p"]):
-                return args[0]
-            if (axes := _DROPOUT_AXES[function]) is not None:
-                return _drop_whole(args[0], kwargs["p"], axes)
+        if forms := _forms_of_draw(function, args, kwargs):
+            self.draws += 1
+            return forms[self._drops]()
+        if function in _DROPOUT_AXES or function in _ALPHA_DROPOUT_AXES:
+            return args[0]
         if function is functional.batch_norm and args[1] is not None:
             if id(args[1]) in self._fixed_statistics:
                 return _fixed_batch_norm(*args, **kwargs)
@@ -96,19 +141,29 @@ def _fixed_batch_norm(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, 
 
 def _set_training(model: nn.Module, names: set[str]) -> None:
     for name, layer in model.named_modules():
-        layer.training = name in names or isinstance(layer, _DROPOUTS)
+        layer.training = name in names or isinstance(layer, _RANDOM_LAYERS)
 
 
-def _rehearse(model: nn.Module, examples: Examples, training: set[str]) -> tuple[list[torch.Tensor], set[str]]:
-    """The outputs with those layers in training mode and no dropout, and the layers that draw numbers even so."""
+@dataclass
+class _Rehearsal:
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    dropping: set[str] = field(default_factory=set)  # The layers whose draws can be exported.
+    drawing: set[str] = field(default_factory=set)  # Those that make others.
+
+
+def _rehearse(model: nn.Module, examples: Examples, training: set[str]) -> _Rehearsal:
+    """With those layers in training mode, and every draw that can be exported as it is in inference."""
     model = copy.deepcopy(model)
     _set_training(model, training)
-    drawing, running, state = set(), [""], torch.get_rng_state()
+    found, calls, running, state = _Rehearsal(), _Calls(False, set()), [""], torch.get_rng_state()
 
     def cross(name: str | None, *_: Any) -> None:
         nonlocal state
         if not torch.equal(state, state := torch.get_rng_state()):
-            drawing.add(running[-1])
+            found.drawing.add(running[-1])
+        if calls.draws and not isinstance(model.get_submodule(running[-1]), _RANDOM_LAYERS):
+            found.dropping.add(running[-1])
+        calls.draws = 0
         if name is None:
             running.pop()
         else:
@@ -117,25 +172,29 @@ def _rehearse(model: nn.Module, examples: Examples, training: set[str]) -> tuple
     for name, layer in model.named_modules():
         layer.register_forward_pre_hook(functools.partial(cross, name))
         layer.register_forward_hook(functools.partial(cross, None))
-    with _Calls(False, set()) as calls:
-        return calls.unstacked(model(*examples)), drawing
+    with calls:
+        found.outputs = calls.unstacked(model(*examples))
+    return found
 
 
-def _training_layers(model: nn.Module, examples: Examples) -> tuple[set[str], list[torch.Tensor]]:
-    """The layers that can be traced in training mode, and the outputs then."""
-    norms = (nn.modules.batchnorm._NormBase, nn.MultiheadAttention, nn.RNNBase)
+def _warn_of(layers: set[str]) -> None:
+    warn_of_lost_training([f"'{name}'" if name else "the model" for name in sorted(layers)])
+
+
+def _training_layers(model: nn.Module, examples: Examples) -> tuple[set[str], _Rehearsal]:
+    """The layers that can be traced in training mode, and how the model behaves then."""
+    norms = (nn.modules.batchnorm._NormBase, nn.RNNBase)
     training = {name for name, layer in model.named_modules() if not isinstance(layer, norms)}
-    attentions = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.MultiheadAttention)]
-    warn_of_lost_training([f"the dropout of '{name}'" for name, layer in attentions if layer.dropout])
     try:
-        outputs, drawing = _rehearse(model, examples, training)
-        if drawing:
-            warn_of_lost_training([f"'{name}'" if name else "the model" for name in sorted(drawing)])
-            outputs, _ = _rehearse(model, examples, training - drawing)
+        found = _rehearse(model, examples, training)
+        if found.drawing:
+            _warn_of(found.drawing)
+            training -= found.drawing
+            found = _rehearse(model, examples, training)
     except Exception:  # In training mode it may want targets, or a larger batch.
-        warn_of_lost_training(["the model"])
-        return set(), []
-    return training - drawing, outputs
+        _warn_of({""})
+        return set(), _Rehearsal()
+    return training, found
 
 
 def _place_of(wanted: torch.Tensor, among: list[torch.Tensor]) -> int | None:
@@ -145,13 +204,29 @@ def _place_of(wanted: torch.Tensor, among: list[torch.Tensor]) -> int | None:
     return next((place for place, other in enumerate(among) if is_it(other)), None)
 
 
+def _harmless(layers: set[str], model: nn.Module, examples: Examples, predicted: list[torch.Tensor]) -> set[str]:
+    """Those of the layers whose training mode only adds draws, and so leaves the predictions as they are."""
+
+    def are_harmless(tried: set[str]) -> bool:
+        outputs = _rehearse(model, examples, tried).outputs
+        return len(outputs) == len(predicted) and all(map(torch.equal, outputs, predicted))
+
+    if not layers or are_harmless(layers):
+        return layers
+    kept = {name for name in layers if are_harmless({name})}
+    _warn_of(layers - kept)
+    return kept
+
+
 def _traced_forward(model: nn.Module, examples: Examples, fixed: set[int]) -> Callable[..., Examples]:
     """Gives the outputs of inference, and after them those that exist only in training."""
     forward = model.forward
     with _Calls(False, set()):
         predicted = flatten(copy.deepcopy(model)(*examples))
-    training, trained = _training_layers(model, examples)
+    training, found = _training_layers(model, examples)
+    trained = found.outputs
     places = [_place_of(output, trained) for output in predicted]
+    dropping = _harmless(found.dropping, model, examples, predicted) if None in places else set()
 
     def run(layers: set[str], inputs: Examples) -> tuple[Any, _Calls]:
         _set_training(model, layers)
@@ -159,7 +234,7 @@ def _traced_forward(model: nn.Module, examples: Examples, fixed: set[int]) -> Ca
             return forward(*inputs), calls
 
     def both(*inputs: torch.Tensor) -> Examples:
-        first = [] if None not in places else flatten(run(set(), inputs)[0])
+        first = [] if None not in places else flatten(run(dropping, inputs)[0])
         if first and len(trained) <= len(first):
             return tuple(first)
         outputs, calls = run(training, inputs)
@@ -230,9 +305,14 @@ def convert(model: nn.Module, examples: Examples, free_sizes: bool = True) -> on
     if unused := inputs.keys() - {port.name for port in exported.graph.input}:
         raise ExportError(f"the outputs do not depend on '{min(unused)}'. Leave it out of the example.")
     # Without its training_mode input, Dropout does nothing in other runtimes.
+    modes = set()
     for node in exported.graph.node:
         if node.op_type == "Dropout":
+            modes.update(node.input[2:])
             del node.input[2:]
+    modes -= {name for node in exported.graph.node for name in node.input}
+    for node in [node for node in exported.graph.node if node.op_type == "Constant" and node.output[0] in modes]:
+        exported.graph.node.remove(node)
     _tag_tensors(exported.graph, model)
     # MONAI's loaders give a volume as X, Y, Z: the transpose of how it is stored.
     classes = {kind for layer in model.modules() for kind in type(layer).__mro__}
