@@ -1,5 +1,7 @@
 #include "jobs/job.h"
 
+#include <algorithm>
+
 #include "executor/agreement.h"
 #include "jobs/answers/json_output.h"
 #include "jobs/commands.h"
@@ -7,6 +9,7 @@
 #include "recipe/option_file.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
+#include "runtime/words.h"
 
 namespace ortrain {
 namespace {
@@ -22,6 +25,15 @@ std::string account_of(const Recipe& recipe) {
   return lines;
 }
 
+// An entry of --augment without an amount keeps the run's, as an option that is left out does.
+void keep_amounts(Settings& typed, const Settings& stored) {
+  if (!typed.contains("augment") || !stored.contains("augment")) return;
+  Words entries = split_at(',', typed["augment"].front());
+  const Words earlier = split_at(',', stored.at("augment").front());
+  for (const std::string& entry : earlier) std::ranges::replace(entries, entry.substr(0, entry.find('=')), entry);
+  typed["augment"] = entries == earlier ? stored.at("augment") : Words{listing(entries, SIZE_MAX)};
+}
+
 }  // namespace
 
 Recipe resolve(Command command, Settings typed) {
@@ -34,7 +46,10 @@ Recipe resolve(Command command, Settings typed) {
     recipe = recipe_of(command, typed);
     if (!is_run_folder(recipe.out)) recipe.out.clear();
   }
-  return resumes(recipe) ? recipe_of(command, laid_over(command, typed, read_saved_run(recipe.out).recipe)) : recipe;
+  if (!resumes(recipe)) return recipe;
+  const Settings stored = read_saved_run(recipe.out).recipe;
+  keep_amounts(typed, stored);
+  return recipe_of(command, laid_over(command, typed, stored));
 }
 
 std::unique_ptr<Job> prepare(const Recipe& recipe, Engine& engine, Handover handover) {

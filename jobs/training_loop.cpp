@@ -128,15 +128,15 @@ class Trainer : TrainingParts {
   void enqueue(const StepBatches& step, const Place& place) {
     const double rate =
         learning_rate(recipe.schedule, {place.step - 1, start.total_steps, place.epoch - 1, progress_.plateau.cuts});
-    const auto size_of_target = [](const Batch& batch) {
-      return static_cast<double>(element_count(batch.target.shape()));
+    const auto size_of = [&](const Batch& batch) {
+      return static_cast<double>(recipe.optimizer.by_size ? batch.samples : element_count(batch.target.shape()));
     };
-    double all_targets = 0;
-    for (const Batch& batch : step.batches) all_targets += size_of_target(batch);
+    double whole_step = 0;
+    for (const Batch& batch : step.batches) whole_step += size_of(batch);
     for (size_t i = 0; i < step.batches.size(); ++i) {
       const Clock::time_point started = Clock::now();
       const Batch& batch = step.batches[i];
-      const OptimizerControls controls{rate, size_of_target(batch) / all_targets, i == 0, i + 1 == step.batches.size()};
+      const OptimizerControls controls{rate, size_of(batch) / whole_step, i == 0, i + 1 == step.batches.size()};
       RunInputs inputs = batch.run_inputs(engine.model());
       inputs.tensors = controls.inputs();
       Tensor& key = inputs.tensors[kDropoutKey] = Tensor({}, DType::i64);

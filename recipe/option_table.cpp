@@ -92,8 +92,8 @@ void add_preparation(Options& table, Recipe& recipe) {
       .with(kFixed);
   table
       .checked("normalize", "HOW",
-               "For each image and channel: zscore, percentile=1:99, window=50:450 of stored values, or stored for no "
-               "scaling",
+               "For each image and channel: zscore, percentile=1:99, window=50:450 of stored values, scaled to "
+               "0..1, or stored for no scaling",
                images.normalize, data::Normalisation::parse)
       .with(kFixed);
   table.size("resize", "Resize every image first", images.resize).with(kFixed);
@@ -113,6 +113,8 @@ void add_preparation(Options& table, Recipe& recipe) {
   table
       .value("prepared", "true|false", "Whether arrays are already the network's input, or need the preparation",
              images.prepared)
+      .with(kFixed);
+  table.flag("ignore-metadata", "Read TIFFs as plain pages, and no-data as ordinary values", images.ignore_metadata)
       .with(kFixed);
 }
 
@@ -240,6 +242,9 @@ void add_optimizer(Options& table, Recipe& recipe) {
       .only_with(kElementwise, std::not_fn(is_lbfgs));
   table.group("Optimizer", kTrain | kProfile);
   table.value("accumulate", "N", "Batches whose gradients make one step", optimizer.accumulate).with(kFixed);
+  table.flag("accumulate-by-size", "Weigh them by their samples, not by their pixels that count", optimizer.by_size)
+      .only_with("--accumulate", [&optimizer] { return optimizer.accumulate > 1; })
+      .with(kFixed);
   table.flag("nesterov", "Nesterov's momentum", optimizer.nesterov).only_with("--optimizer sgd", is_sgd);
   table
       .flag("no-bias-decay", "Spare biases and the scales of normalisations the weight decay", optimizer.decays_biases,

@@ -116,6 +116,7 @@ class CaseOpener {
     ImageSet images = items_of(image, stacks, options_.input);
     Layout layout = options_.target;
     layout.axes = options_.input.axes;
+    layout.ignores_metadata = options_.input.ignores_metadata;
     if (target.files == image.files) layout.bands = options_.input.bands;
     // Where a file does not name its axes, a mask is first taken to hold labels, and then a channel for each class.
     if (options_.masks && layout.channels != 1) {

@@ -167,7 +167,8 @@ class Dataset::Cases {
     ImageSet images;
     for (const Case& one : all) images.push_back(one.image);
     if (!options.weight_maps.empty()) {
-      const Layout layout{options.target.rank, options.target.permutation, 1, options.input.axes};
+      Layout layout{options.target.rank, options.target.permutation, 1, options.input.axes};
+      layout.ignores_metadata = options.input.ignores_metadata;
       ImageSet maps = matching(images, options.weight_maps, layout, options.cache);
       for (size_t i = 0; i < all.size(); ++i) all[i].weight_map = std::move(maps[i]);
     }

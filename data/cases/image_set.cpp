@@ -131,8 +131,13 @@ class Pages {
 
 std::vector<Stack> stacks_in(const fs::path& file, const Layout& layout, int64_t channels,
                              const std::shared_ptr<Cache>& cache) {
-  std::vector<Stack> stacks = read_stacks(file, {channels, layout.rank == kVolumeRank, cache});
-  for (Stack& stack : stacks) stack.image.name = file.string();
+  std::vector<Stack> stacks = read_stacks(file, {channels, layout.rank == kVolumeRank, cache, layout.ignores_metadata});
+  for (Stack& stack : stacks) {
+    stack.image.name = file.string();
+    if (!layout.ignores_metadata) continue;
+    stack.image.is_measurement = false;
+    stack.image.no_data.reset();
+  }
   return stacks;
 }
 

@@ -24,6 +24,8 @@ struct Layout {
   AxisOrder axes = AxisOrder::zyx;
   std::vector<int64_t> bands;         // The file's channels that are read; empty for all.
   bool has_prepared_tensors = false;  // Whose bands are chosen already.
+  // A TIFF is a run of pictures, of which only ImageJ's channels are joined. Nothing is no-data or a measurement.
+  bool ignores_metadata = false;
 };
 
 struct Item {

@@ -123,10 +123,12 @@ void keep_apart_from_ignored(ClassMap& map) {
     exact.nearest = false;
     Label free = std::ssize(map.classes);
     while (exact.class_of(free) != ClassMap::kUnknown) ++free;
-    entry.labels = {{free, free + 1}};
+    if (entry.labels.front().size() == 1) entry.labels.erase(entry.labels.begin());
+    entry.labels.insert(entry.labels.begin(), {free, free + 1});
   }
 }
 
+// Beside a class of all the other values, none is free.
 void require_apart_from_ignored(const ClassMap& map) {
   for (int index = 0; index < map.classes.size(); ++index) {
     if (const Label label = map.label_for(index); map.class_of(label) == ClassMap::kIgnored)
@@ -371,7 +373,8 @@ ClassMap MaskSurvey::class_map(const DatasetOptions& options, std::vector<std::s
   const size_t classes = std::max<int64_t>(2, channels);
   const bool is_listed = !options.classes.empty();
   ClassMap map = given_map(options);
-  if (is_listed) require_apart_from_ignored(map);
+  const bool lists_all_values = is_listed && std::ranges::any_of(map.classes, &ClassMap::Class::takes_the_rest);
+  if (lists_all_values) require_apart_from_ignored(map);
   ignore_no_data(map);
   require_not_ruined(map);
   const Counts& found = counts(map.palette_colours);
@@ -392,7 +395,10 @@ ClassMap MaskSurvey::class_map(const DatasetOptions& options, std::vector<std::s
 
   const Counts::value_type* unknown =
       map.nearest && !is_listed ? first_stray_peak(found, map) : first_unknown(found, map);
-  if (unknown == nullptr) return map;
+  if (unknown == nullptr) {
+    if (is_listed && !lists_all_values) keep_apart_from_ignored(map);
+    return map;
+  }
   if (is_listed) {
     fail(
         "the mask '{}' holds the value {}, which --classes does not list (all values: {}). Add it, or give it to "

@@ -23,6 +23,7 @@ struct ReadOptions {
   int64_t channels = 0;  // The model's. Alpha is kept, and an unnamed axis is channels, if there are this many.
   bool volumes = false;  // Whether the model takes them.
   std::shared_ptr<Cache> cache;
+  bool ignores_metadata = false;  // See Layout.
 };
 
 // Of any format, which the content decides and not the name. Never empty.

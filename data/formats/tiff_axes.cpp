@@ -29,13 +29,13 @@ WorldPlace spaced(const Triple& spacing, std::string unit) {
   return {.frame = WorldPlace::Frame::spacing, .file_affine = Grid{spacing}.within({}), .unit = std::move(unit)};
 }
 
-Series imagej_series(const TiffFacts& facts) {
+Series imagej_series(const TiffFacts& facts, const ReadOptions& options) {
   int64_t channels = imagej_count(facts, "channels");
   // Programs that save some slices of a stack often keep its description.
   if (facts.pages == 1) channels = 1;
   if (facts.pages % channels != 0) fail_damaged(facts.path, "its last page lacks channels");
   int64_t frames = imagej_count(facts, "frames");
-  if (facts.pages / channels != frames * imagej_count(facts, "slices")) frames = 1;
+  if (options.ignores_metadata || facts.pages / channels != frames * imagej_count(facts, "slices")) frames = 1;
   Series series = series_along({{kTime, frames}, {kDepth, facts.pages / channels / frames}, {kChannels, channels}});
   if (const std::string unit = unit_named(value_after(facts.description, "\nunit=")); !unit.empty()) {
     const double depth = to_number<double>(value_after(facts.description, "\nspacing=")).value_or(1);
@@ -143,9 +143,9 @@ Series series_along(const Axes& axes) {
 
 std::vector<Series> series_of(const TiffFacts& facts, const ReadOptions& options) {
   const Dialect dialect = dialect_of(facts.description);
-  if (dialect == Dialect::ome) return ome_series(facts);
-  if (dialect == Dialect::imagej) return {imagej_series(facts)};
-  if (dialect == Dialect::tifffile) {
+  if (dialect == Dialect::imagej) return {imagej_series(facts, options)};
+  if (dialect == Dialect::ome && !options.ignores_metadata) return ome_series(facts);
+  if (dialect == Dialect::tifffile && !options.ignores_metadata) {
     if (const std::optional<Series> series = shaped_series(facts, options)) return {*series};
   }
   Series series = series_along({{kDepth, facts.pages}});

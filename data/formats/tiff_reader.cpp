@@ -124,7 +124,7 @@ class TiffSurvey {
       : options_(options), file_(path), tiff_(std::in_place, file_, 0), facts_{.path = path} {
     require_open();
     facts_.description = tiff_->field<const char*>(TIFFTAG_IMAGEDESCRIPTION, "");
-    dialect_ = dialect_of(facts_.description);
+    if (!options.ignores_metadata) dialect_ = dialect_of(facts_.description);
     const Directories all = all_directories();
     pages_ = all;
     if (dialect_ != Dialect::ome) pages_ = of_full_resolution();
@@ -135,7 +135,7 @@ class TiffSurvey {
     facts_.pixels_a_unit = {tiff_->field<float>(TIFFTAG_XRESOLUTION, 1), tiff_->field<float>(TIFFTAG_YRESOLUTION, 1)};
     if (pages_.size() == 1) add_bare_pages();
     facts_.pages = std::ssize(pages_);
-    may_have_coverage_ = pages_.size() == 1 && first.photometric != PHOTOMETRIC_PALETTE;
+    may_have_coverage_ = !options.ignores_metadata && pages_.size() == 1 && first.photometric != PHOTOMETRIC_PALETTE;
     if (may_have_coverage_) coverage_ = coverage_of(first, all);
   }
 
@@ -215,7 +215,7 @@ class TiffSurvey {
   // MetaMorph, and above 4 GB ImageJ, write one directory and then the pixels of all images one after another.
   void add_bare_pages() {
     Directory first = pages_.front();
-    const uint32_t planes = tiff_->other_field(kMetaMorphPlanes, TIFF_RATIONAL).second;
+    const uint32_t planes = options_.ignores_metadata ? 1 : tiff_->other_field(kMetaMorphPlanes, TIFF_RATIONAL).second;
     const double claimed = planes > 1 ? planes : claimed_pages(facts_);
     if (!(claimed >= 2)) return;
     const bool is_raw = first.compression == COMPRESSION_NONE && !first.tiled && !first.as_rgba;
@@ -311,7 +311,7 @@ class TiffSurvey {
     if (first.depth > 1) series.times *= std::exchange(series.slices, 1);
     stack.image = image_of(first, series);
     stack.block_bytes = std::min(stack.decoded_bytes, std::max(first.block_bytes(), Opening::kMostBytes));
-    pages.absent = stack.image.no_data.value_or(0);
+    pages.absent = options_.ignores_metadata ? 0 : stack.image.no_data.value_or(0);
     pages.series = std::move(series);
     stack.pixels = [all = std::make_shared<const Pages>(std::move(pages)), volumes = options_.volumes] {
       return pixels_of(all, volumes);

@@ -122,8 +122,7 @@ void require_depth(const Image& image, float full_scale, float wanted) {
   if (wanted == 0 || full_scale == 1 || is_deep == (wanted > UINT8_MAX)) return;
   fail(
       "'{}' has values up to {}, and the model takes raw pixels, it seems up to {}. Give --normalize stored to feed "
-      "them "
-      "as they are, or --std {:.6g} to bring them to that range.",
+      "them as they are, or --std {:.6g} to bring them to that range.",
       image.name, full_scale, wanted, 1 / wanted);
 }
 
@@ -184,13 +183,14 @@ std::pair<float, float> parse_interval(std::string_view words, std::string_view 
 }
 
 Normalisation Normalisation::parse(std::string_view words) {
-  if (words.empty() || words == "none") return {};
+  if (words.empty() || words == "none" || words == "scaled") return {};
   if (words == "zscore") return {Kind::zscore};
   if (words == "stored") return {Kind::stored};
   if (words == "percentile") return {Kind::percentile, 1, 99};
   const std::string_view name = words.substr(0, words.find('='));
   if (name == words || (name != "percentile" && name != "window"))
-    fail("--normalize takes zscore, percentile=LOW:HIGH, window=LOW:HIGH, stored or none, and not '{}'.", words);
+    fail("--normalize takes zscore, percentile=LOW:HIGH, window=LOW:HIGH, scaled, stored or none, and not '{}'.",
+         words);
   const auto [low, high] = parse_interval(words.substr(name.size() + 1), text("--normalize {}", name));
   if (name == "window") return {Kind::window, low, high};
   if (low < 0 || high > 100) fail("--normalize percentile takes percentages from 0 to 100, as in percentile=1:99.");

@@ -91,6 +91,21 @@ TEST_F(Expert, ALossIsTheSetsWhateverTheBatch) {
               1e-5);
 }
 
+// The first image's miss is 3, and those of the second are 4, 6 and 9.
+TEST_F(Expert, AccumulatedBatchesWeighByPixelsOrBySamples) {
+  for (const char* folder : {"x", "y"}) fs::create_directory(folder);
+  write_npy("x/a.npy", Tensor({1, 1, 1, 1}, {1}));
+  write_npy("y/a.npy", Tensor({1, 1, 1, 1}, {0}));
+  write_npy("x/b.npy", Tensor({1, 1, 1, 3}, {2, 3, 4}));
+  write_npy("y/b.npy", Tensor({1, 1, 1, 3}, {1, 1, 0}));
+  const std::string step =
+      "train line.onnx --images x --targets y --loss mse --optimizer sgd --lr 0.01 --steps 1 --batch 1 --accumulate 2";
+  run(step + " --out pixels");
+  run(step + " --accumulate-by-size --out samples");
+  EXPECT_NEAR(weight_and_bias("pixels/last.onnx")[1], 1 - 0.02 * 22 / 4, 1e-5);
+  EXPECT_NEAR(weight_and_bias("samples/last.onnx")[1], 1 - 0.01 * (3 + 19. / 3), 1e-5);
+}
+
 TEST_F(Expert, TheReportShowsWhatIsConfusedAndWhere) {
   // It takes 1 for class 0, and all above for class 2.
   write_model("three.onnx", R"(g (float[N,1,H,W] x) => (float[N,3,H,W] y)

@@ -46,6 +46,29 @@ TEST_F(Train, ARunOfVersion1OpensAndGoesOn) {
   EXPECT_NEAR(resumed["best"]["validation"]["loss"], 1.410547, 1e-4);
 }
 
+// Each was stored after 3 steps, and the release that did so went on to after_7_steps.onnx.
+TEST_F(Train, RunsOfVersion1GoOnReadingTheirFilesAsTheyDid) {
+  const std::pair<std::string, int64_t> runs[] = {
+      // An OME-TIFF of depth and time. Class 0 is listed and ignored, batches accumulate, and noise has no amount.
+      {"stack", 1},
+      // GeoTIFFs that declare no-data, of which the mask's is a class, for a model that scales its pixels down.
+      {"no_data", 3}};
+  for (const auto& [name, channels] : runs) {
+    fs::remove_all("run");
+    fs::copy(ORTRAIN_STORED_RUNS "/version1_" + name, ".",
+             fs::copy_options::recursive | fs::copy_options::overwrite_existing);
+    // That release needed all the options again, and a script will go on giving them.
+    fs::copy("run/options.toml", "typed.toml", fs::copy_options::overwrite_existing);
+    run("train --config typed.toml --steps 4 --out run --resume");
+    run("train --steps 5 --out run --resume");
+    run("train --config typed.toml --steps 7 --out run --resume");
+    write_npy("probe.npy", random_tensor({1, channels, 8, 8}, 1, 0, 50));
+    run("infer run/last.onnx probe.npy --any-range --out ours.npy");
+    run("infer after_7_steps.onnx probe.npy --out theirs.npy");
+    EXPECT_LT(relative_error(read_npy("ours.npy"), read_npy("theirs.npy")), 1e-5) << name;
+  }
+}
+
 // It was stored in another folder, so its paths are typed again.
 TEST_F(Train, ARunOfVersion2OpensAndGoesOn) {
   fs::copy(ORTRAIN_STORED_RUNS "/version2", ".", fs::copy_options::recursive | fs::copy_options::overwrite_existing);

@@ -41,7 +41,10 @@ TEST_F(Datasets, AnIgnoredValueIsNeverAClass) {
   add("a.png", {0, 1, 2});
   const Dataset set = open(3, {.ignore_label = "0"});
   EXPECT_EQ(set.class_map()->describe(), "3 -> class 0, 1 -> class 1, 2 -> class 2, 0 ignored");
-  expect_error([&] { open(3, {.classes = "0,1,2", .ignore_label = "0"}); }, {"0 is both"});
+  EXPECT_EQ(open(3, {.classes = "0,1,2", .ignore_label = "0"}).class_map(), set.class_map());
+  EXPECT_EQ(open(1, {.classes = "0-1,2", .ignore_label = "0"}).class_map()->describe(),
+            "3+0-1 -> background, 2 -> foreground, 0 ignored");
+  expect_error([&] { open(3, {.classes = "0,1,*", .ignore_label = "0"}); }, {"0 is both"});
 }
 
 TEST_F(Datasets, LabelsThatJpegHasRuinedAreRefused) {

@@ -26,6 +26,7 @@ std::optional<Settings> setting_of(const std::string& name) {
                                {{"schedule", {"plateau"}}},
                                {{"loss", {"focal"}}},
                                {{"crop", {"8x8"}}},
+                               {{"accumulate", {"2"}}},
                                {{"folds", {"5"}}},
                                {{"val-split", {"0.5"}}}};
   for (const Settings& enabler : enablers) {

@@ -28,6 +28,7 @@ data::Layout layout_for(const Model& model, const ImageOptions& options) {
   layout.axes = data::parse_axis_order(options.axes);
   layout.bands = data::parse_bands(options.bands);
   layout.has_prepared_tensors = options.prepared == true;
+  layout.ignores_metadata = options.ignore_metadata;
   return layout;
 }
 
@@ -70,6 +71,7 @@ FurtherInputs find_further_inputs(const Model& model, const NamedPaths& paths, c
       further.shared.emplace_back();
       further.files.push_back({path->second, layout_of(ports[i])});
       further.files.back().layout.axes = data::parse_axis_order(options.axes);
+      further.files.back().layout.ignores_metadata = options.ignore_metadata;
     }
   }
   return further;

@@ -17,6 +17,7 @@ struct ImageOptions {
   std::string axes;
   std::vector<double> spacing;
   std::optional<bool> prepared;  // Whether arrays are that input already.
+  bool ignore_metadata = false;
 };
 
 struct DataOptions {

@@ -73,25 +73,28 @@ std::string with_amounts(const std::string& augment) {
 // They were resized, and otherwise taken as they are.
 void keep_arrays_as_they_were(Settings& recipe) {
   const bool are_arrays = recipe.contains("images") && recipe["images"].front().ends_with(".npy");
-  recipe["prepared"] = {are_arrays && recipe.contains("resize") ? "false" : "true"};
-  if (!are_arrays) return;
+  const bool are_resized = are_arrays && recipe.contains("resize");
+  recipe["prepared"] = {are_resized ? "false" : "true"};
+  if (!are_resized) return;
   for (const char* name : {"mean", "std"}) recipe[name] = {"none"};
 }
 
 // Values that are now taken for void or no-data were ranked as classes, and an ignored one could stand for a class.
 void keep_classes_as_they_were(SavedRun& run) {
   const auto fact = run.facts.find(kClassesFact);
-  if (fact == run.facts.end() || run.recipe.contains("classes") || !fact->second.starts_with('\'') ||
-      fact->second.find("closest") != std::string::npos)
+  if (fact == run.facts.end() || !fact->second.starts_with('\'') || fact->second.find("closest") != std::string::npos)
     return;
   Words classes;
   Words ignored;
   for (const std::string& entry : split_at(',', fact->second.substr(1)))
     (entry.find(" -> ") == std::string::npos ? ignored : classes).push_back(entry.substr(0, entry.find(' ')));
-  if (std::ranges::find_first_of(classes, ignored) != classes.end()) {
+  const auto begins_ignored = [&](const std::string& labels) {
+    return std::ranges::count(ignored, labels.substr(0, labels.find_first_of("+-", 1))) > 0;
+  };
+  if (std::ranges::any_of(classes, begins_ignored)) {
     run.facts.erase(fact);
   } else {
-    run.recipe["classes"] = {listing(classes, SIZE_MAX)};
+    run.recipe.try_emplace("classes", Words{listing(classes, SIZE_MAX)});
   }
 }
 
@@ -108,9 +111,12 @@ SavedRun migrated_from_version1(Checkpoint checkpoint, Settings options) {
   }
   run.recipe.try_emplace("batch", Words{texts[kBatchFact]});
   if (run.recipe.contains("augment")) run.recipe["augment"] = {with_amounts(run.recipe["augment"].front())};
-  // Files were paired, laid over each other, split and cropped with no questions asked.
-  for (const char* name : {"guess-pairs", "ignore-geometry", "sample-unlabelled"}) run.recipe[name] = {"true"};
+  // Files were read, paired, laid over each other, split and cropped with no questions asked.
+  for (const char* name : {"ignore-metadata", "guess-pairs", "ignore-geometry", "sample-unlabelled"})
+    run.recipe[name] = {"true"};
   if (run.recipe.contains("val-split")) run.recipe["split-pages"] = {"true"};
+  if (texts["--accumulate"] != "1") run.recipe["accumulate-by-size"] = {"true"};
+  run.recipe["normalize"] = {"scaled"};  // Also for a model that takes raw pixels.
   run.recipe["window"] = {"whole"};
   keep_arrays_as_they_were(run.recipe);
   for (const char* name : {kGraphFact, kTrainingSamplesFact, kValidationSamplesFact, kBatchFact, kClassesFact})

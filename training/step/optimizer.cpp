@@ -247,7 +247,7 @@ size_t add_optimizer(Graph& graph, ValueId loss, const std::vector<ValueId>& wei
   }
   std::optional<LossScale> loss_scale;
   ValueId share = accumulates ? graph.add_input(kShare, {}) : kNoValue;
-  if (accumulates && mass != kNoValue) share = multiply(graph, share, mass);
+  if (accumulates && mass != kNoValue && !options.by_size) share = multiply(graph, share, mass);
   ValueId seed = share;
   if (scale_loss) {
     loss_scale.emplace(graph);

@@ -33,6 +33,7 @@ struct OptimizerOptions {
   bool decays_biases = true;           // And the scales of normalisations.
   std::vector<RateScale> rate_scales;  // Of those that fit a weight, the last counts.
   double average_decay = 0;            // Of the weights' moving average; 0 for none.
+  bool by_size = false;                // Accumulated batches weigh by their share alone.
 };
 
 void validate(const OptimizerOptions& options);
