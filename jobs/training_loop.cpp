@@ -56,6 +56,7 @@ class Trainer : TrainingParts {
       engine.with_averages([&] { report->draw_previews(); });
       report->run_ended(end == End::finished);
     }
+    if (end == End::interrupted) wait_for_the_leader();
     return {
         end,        progress_.step,   progress_.last_loss, median(step_seconds_), seconds_ > 0 ? waited / seconds_ : 0,
         start.plan, progress_.history};
@@ -235,6 +236,9 @@ class Trainer : TrainingParts {
     keeper.save(progress_);
   }
 
+  // The launcher ends all ranks once one has failed or been interrupted, so none leaves before everything is written.
+  void wait_for_the_leader() { leaders_choice(engine.backend(), true); }
+
   void save_what_is_sound() {
     if (recipe.out.empty()) return;
     try {
@@ -243,8 +247,7 @@ class Trainer : TrainingParts {
       save();
       observer_.note(text("saved after step {}; --resume goes on from there", progress_.step));
       if (RunReport* report = keeper.report()) report->run_ended(false);
-      // The launcher ends all ranks once one has failed, so the others wait until the leader has written everything.
-      leaders_choice(engine.backend(), true);
+      wait_for_the_leader();
     } catch (const std::exception& error) {
       observer_.warn(text("the run could not be saved: {}", error.what()));
     }
