@@ -25,7 +25,8 @@ void Console::write(std::ostream& stream, const std::string& line) {
   std::string plain = line;
   std::ranges::replace_if(
       plain, [](unsigned char letter) { return letter < ' ' && letter != '\n' && letter != '\t'; }, '?');
-  stream << plain << '\n' << std::flush;
+  // In one write: mpirun holds back an unfinished line, and puts it before whatever comes next on either stream.
+  stream << plain + '\n' << std::flush;
   last_line_ = Clock::now();
 }
 

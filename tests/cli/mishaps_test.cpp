@@ -105,6 +105,20 @@ TEST_F(Mishaps, AnAnswerThatIsLostIsAnError) {
   EXPECT_EQ(run_command_line({"new", "unet", "--filters", "1", "--out", "new.onnx"}, {full, err}), 0);
 }
 
+TEST_F(Mishaps, LinesLeaveWholeSoThatALauncherCannotMixThemIntoTheJson) {
+  struct Writes : std::stringbuf {
+    int sync() override {
+      EXPECT_TRUE(str().ends_with('\n')) << str();
+      return 0;
+    }
+  } writes;
+  std::ostream err(&writes);
+  err << std::unitbuf;
+  std::ostringstream out;
+  EXPECT_EQ(run_command_line({"inspect", "absent.onnx"}, {out, err}), 1);
+  EXPECT_FALSE(writes.str().empty());
+}
+
 TEST_F(Mishaps, ADryRunWritesNothing) {
   for (const std::string& call : {validated + " --out new", std::string("infer unet.onnx cells/images --out new")})
     EXPECT_GT(run(call + " --dry-run")["host_bytes"], 0);
