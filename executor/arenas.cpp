@@ -16,7 +16,8 @@ constexpr int64_t kStagingBytes = 4 << 20;
 
 std::vector<std::pair<int, int64_t>> places(const Program& program, const VariableSlot& slot) {
   std::vector<std::pair<int, int64_t>> result;
-  for (int buffer : slot.buffers) result.emplace_back(program.buffers[buffer].device, program.buffers[buffer].offset);
+  for (const auto& [device, buffer] : program.holders_of(slot))
+    result.emplace_back(device, program.buffers[buffer].offset);
   return result;
 }
 
@@ -187,7 +188,7 @@ Tensor Arenas::variable(const std::string& name) {
   const auto device_of = [&](int buffer) { return program_->buffers[buffer].device; };
   const auto own = std::ranges::find_if(slot.buffers, [&](int buffer) { return is_own(device_of(buffer)); });
   if (own != slot.buffers.end()) download({*own, 0, tensor.bytes()}, tensor.data());
-  if (slot.buffers.size() < devices_.size()) {
+  if (slot.buffers.size() + program_->twins.size() < devices_.size()) {
     backend_.broadcast(tensor.data(), tensor.bytes(), backend_.devices()[device_of(slot.buffers[0])].rank);
   }
   return tensor;

@@ -262,7 +262,12 @@ void ProgramBuilder::all_reduce(const std::vector<std::vector<Fragment>>& tensor
                                 const std::vector<Combiner>& combiners) {
   AllReduce collective;
   for (const Fragment& member : tensors[0]) collective.devices.push_back(device_of(member));
-  if (!backend_.can_all_reduce(collective.devices)) {
+  // The first device's team has no twins, so an all-reduce that reaches beyond it is one of all teams.
+  for (const auto& [twin, lowered] : program_.twins) {
+    if (collective.devices[0] == 0 && std::ranges::binary_search(collective.devices, lowered))
+      collective.twins.push_back(twin);
+  }
+  if (!backend_.can_all_reduce(collective.members())) {
     for (size_t t = 0; t < tensors.size(); ++t) all_reduce_by_copies(tensors[t], combiners[t]);
     return;
   }

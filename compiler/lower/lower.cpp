@@ -45,11 +45,16 @@ void deliver(const LoweringContext& context, const Output& output, int rank, int
   ProgramBuilder& builder = context.builder;
   const std::vector<DeviceInfo>& devices = builder.program().devices;
   const int first_device = static_cast<int>(std::ranges::find(devices, rank, &DeviceInfo::rank) - devices.begin());
+  if (builder.program().twins.contains(first_device)) return;
   std::vector<std::pair<int, Region>> held;
   if (context.graph.values[output.value].kind != ValueKind::computed) {
     held.emplace_back(first_device, whole(context.graph.shape(output.value)));
   } else {
-    for (const Fragment& fragment : context.storage.fragments(output.value)) {
+    std::vector<Fragment> own_first = context.storage.fragments(output.value);
+    std::ranges::stable_sort(own_first, {}, [&](const Fragment& fragment) {
+      return std::pair(devices[builder.device_of(fragment)].rank != rank, builder.device_of(fragment));
+    });
+    for (const Fragment& fragment : own_first) {
       const int device = builder.device_of(fragment);
       held.emplace_back(devices[device].rank == rank ? device : first_device, fragment.region());
     }
@@ -113,10 +118,12 @@ int64_t frugal_workspace(double peak) {
   return static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(kMiB, static_cast<uint64_t>(peak / 6))));
 }
 
-Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Staging& staging,
-              Backend& backend, const LoweringOptions& options) {
+Program lower(const Graph& graph, const GraphAxes& axes, const Placement& of_all, const Staging& staging,
+              Backend& backend, const LoweringOptions& options, const Twins& twins) {
   const Uses uses(graph);
+  const Placement placement = without_twins(of_all, twins);
   ProgramBuilder builder(backend, options.workspace_limit);
+  builder.program().twins = twins;
   Storage storage(graph, builder, options.generous);
   const LoweringContext context{graph,   uses,   axes, placement, staging, options, unchanging_values(graph),
                                 builder, storage};

@@ -5,6 +5,7 @@
 
 #include "compiler/lower/builder.h"
 #include "compiler/split/tiles.h"
+#include "compiler/split/twins.h"
 
 namespace ortrain {
 
@@ -23,7 +24,7 @@ struct LoweringOptions {
 int64_t frugal_workspace(double peak);
 
 // The buffers have no offsets yet, and the instructions no waits.
-Program lower(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Staging& staging,
-              Backend& backend, const LoweringOptions& options);
+Program lower(const Graph& graph, const GraphAxes& axes, const Placement& of_all, const Staging& staging,
+              Backend& backend, const LoweringOptions& options, const Twins& twins = {});
 
 }  // namespace ortrain

@@ -55,6 +55,7 @@ std::vector<MemoryUse> memory_use(const Program& program) {
   }
   std::vector<MemoryUse> uses;
   for (const std::vector<size_t>& buffers : by_device) uses.push_back(memory_use_of(program, spans, buffers));
+  for (const auto& [twin, lowered] : program.twins) uses[twin] = uses[lowered];
   return uses;
 }
 
@@ -87,8 +88,8 @@ std::vector<std::string> placement_log(const Program& program) {
   std::vector<std::string> lines;
   for (const VariableSlot& slot : program.variables) {
     std::string devices;
-    for (int buffer : slot.buffers)
-      devices += (devices.empty() ? "" : ", ") + program.devices[program.buffers[buffer].device].name;
+    for (const auto& [device, buffer] : program.holders_of(slot))
+      devices += (devices.empty() ? "" : ", ") + program.devices[device].name;
     lines.push_back(text("{}{}: {} {}", slot.name, slot.group == slot.name ? "" : " (with " + slot.group + ")",
                          slot.buffers.size() > 1 ? "mirrored on" : "on", devices));
   }

@@ -233,6 +233,7 @@ void assign_memory(Program& program, const std::vector<int>& runs_until) {
   }
   program.arena_bytes.clear();
   for (const auto& tiers : arenas) program.arena_bytes.push_back({tiers[0].size(), tiers[1].size(), tiers[2].size()});
+  for (const auto& [twin, lowered] : program.twins) program.arena_bytes[twin] = program.arena_bytes[lowered];
 }
 
 }  // namespace ortrain

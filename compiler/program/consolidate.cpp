@@ -83,7 +83,7 @@ class TensorJoiner {
     const std::vector<std::vector<size_t>> groups = groups_in(members);
     for (Instruction& member : members) {
       AllReduce& old = std::get<AllReduce>(member.action);
-      AllReduce all_reduce{old.devices};
+      AllReduce all_reduce{.devices = old.devices, .twins = old.twins};
       for (const std::vector<size_t>& group : groups) {
         CollectiveTensor& tensor = all_reduce.tensors.emplace_back(old.tensors[group[0]]);
         tensor.count = all_reduce.spans.emplace_back(joined(old.spans, group)).bytes / size_of(tensor.dtype);

@@ -1,5 +1,6 @@
 #include "compiler/program/program.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/graph.h"
@@ -53,6 +54,19 @@ const std::vector<int>* Instruction::collective() const {
   if (const auto* all_reduce = as<AllReduce>()) return &all_reduce->devices;
   if (const auto* exchange = as<Exchange>()) return &exchange->devices;
   return nullptr;
+}
+
+std::vector<int> AllReduce::members() const {
+  std::vector<int> all;
+  std::ranges::merge(devices, twins, std::back_inserter(all));
+  return all;
+}
+
+std::map<int, int> Program::holders_of(const VariableSlot& slot) const {
+  std::map<int, int> holders;
+  for (int buffer : slot.buffers) holders[buffers[buffer].device] = buffer;
+  for (const auto& [twin, lowered] : twins) holders[twin] = holders.at(lowered);
+  return holders;
 }
 
 int Program::issued_together(int first) const {

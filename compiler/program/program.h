@@ -3,6 +3,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <variant>
@@ -68,6 +69,9 @@ struct AllReduce {
   std::vector<int> devices;
   std::vector<CollectiveTensor> tensors;
   std::vector<Span> spans;
+  std::vector<int> twins;  // They take part too, but have no instructions here.
+
+  std::vector<int> members() const;
 };
 
 struct Message {
@@ -131,7 +135,7 @@ struct VariableSlot {
   std::string name;
   std::string group;
   TensorType type;
-  std::vector<int> buffers;  // One on each device that holds it.
+  std::vector<int> buffers;  // One on each lowered device that holds it.
 };
 
 struct ConstantSlot {
@@ -153,7 +157,14 @@ struct Program {
   std::vector<ConstantSlot> constants;
   std::vector<ProgramPort> inputs;
   std::vector<ProgramPort> outputs;
+  // Devices with no buffers or instructions here, each with the device that does the same on other samples. They are
+  // other processes', or only described.
+  std::map<int, int> twins;
 
+  // The device whose buffers and instructions tell of this one.
+  int stand_in_for(int device) const { return twins.contains(device) ? twins.at(device) : device; }
+  // The devices that hold a variable, twins included, each with the buffer that tells where.
+  std::map<int, int> holders_of(const VariableSlot& slot) const;
   int stream_count() const { return static_cast<int>(devices.size()) * kLaneCount; }
   int64_t arena(int device, Tier tier) const { return arena_bytes[device][static_cast<int>(tier)]; }
   // How many instructions from `first` on are issued as one: all of a collective, or else just that one.

@@ -55,9 +55,10 @@ void note_tiles(const Graph& graph, const Staging& staging, const Program& progr
 
 // What loops' operands take of the host's memory. The rest of that tier is staging, which no limit can spare.
 int64_t spilled_to_host(const Program& program, int device) {
+  const int lowered = program.stand_in_for(device);
   int64_t end = 0;
   for (const Buffer& buffer : program.buffers) {
-    if (buffer.device == device && buffer.tier == Tier::host && buffer.role != BufferRole::communication)
+    if (buffer.device == lowered && buffer.tier == Tier::host && buffer.role != BufferRole::communication)
       end = std::max(end, buffer.offset + buffer.bytes);
   }
   return end;
@@ -161,7 +162,8 @@ Compiler::Placed Compiler::place(const std::vector<ValueId>& recomputed, Finish 
 }
 
 Attempt Compiler::attempt(const Placed& placed, const Staging& staging, const LoweringOptions& options) const {
-  Attempt result{lower(placed.graph, placed.axes, placed.placement, staging, backend_, options), placed.notes};
+  const Twins twins = find_twins(placed.graph, placed.axes, grid_, placed.placement, staging.room, backend_);
+  Attempt result{lower(placed.graph, placed.axes, placed.placement, staging, backend_, options, twins), placed.notes};
   share_buffers(result.program);
   const std::vector<int> runs_until = options.fills_waits ? fill_waits(result.program) : std::vector<int>();
   consolidate_all_reduces(result.program);

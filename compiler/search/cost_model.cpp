@@ -116,10 +116,15 @@ double seconds_of(const Program& program, const Instruction& instruction) {
   if (const auto* input = instruction.as<ReadInput>()) {
     return device.launch_seconds + static_cast<double>(input->target.bytes) / device.host_bytes_per_second;
   }
-  if (instruction.collective() == nullptr) return 0;
   const auto bytes = static_cast<double>(transferred_bytes(instruction));
-  const auto wire = instruction.as<Exchange>() != nullptr ? slowest_link : all_reduce_wire;
-  return wire(program.devices, *instruction.collective()).seconds(bytes);
+  if (const auto* all_reduce = instruction.as<AllReduce>())
+    return all_reduce_wire(program.devices, all_reduce->members()).seconds(bytes);
+  const auto* exchange = instruction.as<Exchange>();
+  if (exchange == nullptr) return 0;
+  std::vector<int> ends{instruction.device};
+  for (const auto* messages : {&exchange->sends, &exchange->receives})
+    std::ranges::transform(*messages, std::back_inserter(ends), &Message::peer);
+  return slowest_link(program.devices, ends).seconds(bytes);
 }
 
 std::vector<Timing> simulate(const Program& program) {

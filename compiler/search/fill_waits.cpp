@@ -198,12 +198,13 @@ class Timetable {
 
 void append_all_reduce(const Program& program, const std::vector<Task>& tasks, const std::vector<Slice>& slices,
                        std::vector<Instruction>& instructions) {
-  for (size_t member = 0; member < program.devices.size(); ++member) {
+  for (size_t member = 0; member < program.devices.size() - program.twins.size(); ++member) {
     const auto original = [&](const Slice& slice) -> const Instruction& {
       return program.instructions[tasks[slice.task].instructions.begin + member];
     };
     auto& joined = std::get<AllReduce>(instructions.emplace_back(original(slices[0])).action);
-    joined = {joined.devices};
+    joined.tensors.clear();
+    joined.spans.clear();
     for (const Slice& slice : slices) {
       const AllReduce& whole = *original(slice).as<AllReduce>();
       const Span& span = whole.spans[tasks[slice.task].tensor];

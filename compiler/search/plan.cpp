@@ -211,7 +211,7 @@ void count_traffic(const Program& program, const Instruction& instruction, std::
   if (const auto* copy = instruction.as<Copy>(); copy != nullptr && instruction.lane == Lane::copy) {
     devices[program.buffers[copy->source.buffer].device].sent_bytes += bytes;
   } else if (const auto* all_reduce = instruction.as<AllReduce>()) {
-    const int64_t members = std::ssize(all_reduce->devices);
+    const int64_t members = std::ssize(all_reduce->members());
     devices[instruction.device].sent_bytes += 2 * bytes * (members - 1) / members;
   } else if (instruction.as<Exchange>() != nullptr) {
     devices[instruction.device].sent_bytes += bytes;
@@ -262,6 +262,11 @@ Plan seal(Attempt attempt, const Budgets& budgets) {
     }
   }
   count_host_work(program, plan.devices);
+  for (const auto& [twin, lowered] : program.twins) {
+    plan.devices[twin] = plan.devices[lowered];
+    plan.devices[twin].name = program.devices[twin].name;
+    plan.devices[twin].budget_bytes = budgets.devices[twin];
+  }
   plan.program = std::make_shared<const Program>(std::move(program));
   return plan;
 }

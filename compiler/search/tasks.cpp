@@ -99,7 +99,8 @@ std::vector<Task> with_gradients_apart(const Program& program, const std::vector
   std::vector<Task> result;
   for (size_t number = 0; number < tasks.size(); ++number) {
     const auto* all_reduce = instructions_of(program, tasks[number])[0].as<AllReduce>();
-    if (all_reduce == nullptr || awaited_by[number] != INT_MAX || all_reduce->devices.size() < program.devices.size()) {
+    if (all_reduce == nullptr || awaited_by[number] != INT_MAX ||
+        all_reduce->members().size() < program.devices.size()) {
       result.push_back(tasks[number]);
       continue;
     }

@@ -47,7 +47,7 @@ std::vector<BytesByRole> fullest_by_time(const Timeline& timeline, const MemoryU
   };
   for (size_t index = 0; index < program.instructions.size(); ++index) {
     const Instruction& instruction = program.instructions[index];
-    if (instruction.device == device && instruction.lane == Lane::compute)
+    if (instruction.device == program.stand_in_for(device) && instruction.lane == Lane::compute)
       raise_to(column_at(timeline.timings[index].end), use.during(static_cast<int>(index)));
   }
   raise_to(columns - 1, use.during(static_cast<int>(program.instructions.size())));

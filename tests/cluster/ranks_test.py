@@ -83,6 +83,15 @@ class Ranks(unittest.TestCase):
                 got = self.loss(*MPIRUN, *launch, *self.train(strategy, 3, "--strategy", strategy, *options))
                 self.assertAlmostEqual(got, expected, delta=2e-4)
 
+    def test_ranks_that_lower_only_some_of_their_fellows_give_the_answer_of_one_device(self):
+        # The last batch of an epoch is smaller, so the weights move to a program with other twins.
+        options = ["--batch", 4, "--dropout", 0.2, "--val-split", 0.2]
+        expected = self.loss(*self.train("few", 3, *options))
+        for name, more in [("many", []), ("tiled", ["--memory", "340KiB"])]:
+            with self.subTest(name):
+                got = self.loss(*MPIRUN, "-n", 4, *self.train(name, 3, "--strategy", "data", *options, *more))
+                self.assertAlmostEqual(got, expected, delta=2e-4)
+
     @unittest.skipUnless("STAND_IN" in os.environ, "needs the CUDA toolkit")
     def test_ranks_of_stand_in_gpus_give_the_answer_of_one_device(self):
         # The command takes its plug-ins from ../lib.

@@ -19,6 +19,7 @@ struct Disguise {
   double latency = 0;
   // If set, so many devices are of one process. That is good only for planning.
   int devices_in_a_rank = 0;
+  int rank = 0;
 };
 
 class DisguisedBackend final : public Backend {
@@ -38,6 +39,7 @@ class DisguisedBackend final : public Backend {
   }
 
   const BackendOptions& options() const override { return real_->options(); }
+  int rank() const override { return disguise_.rank; }
   // As a GPU, it has bands joined to their halos.
   bool reads_bands(const Op& op, int input) const override {
     return disguise_.shares_host_memory && real_->reads_bands(op, input);

@@ -259,7 +259,7 @@ Step unet_step(const UNetShape& shape) {
   return builder.step;
 }
 
-Step random_step(uint64_t seed, bool has_kinks) {
+Step random_step(uint64_t seed, bool has_kinks, int64_t least_batch) {
   StepBuilder builder(seed);
   builder.has_kinks = has_kinks;
   Graph& graph = builder.graph;
@@ -268,7 +268,8 @@ Step random_step(uint64_t seed, bool has_kinks) {
   const int64_t longest = std::array{60, 26, 11}[extents.size() - 1];
   for (int64_t& extent : extents)
     extent = builder.pick(0, 9) == 0 ? builder.pick(2, 4) : builder.pick(longest / 2, longest);
-  const ValueId image = builder.input("image", activation_shape(builder.pick(1, 3), extents, builder.pick(1, 3)));
+  const ValueId image =
+      builder.input("image", activation_shape(builder.pick(least_batch, least_batch + 2), extents, builder.pick(1, 3)));
   const ValueId key = graph.add_input("key", {{}, DType::i64});
   builder.step.inputs["key"] = Tensor::filled({}, static_cast<double>(seed), DType::i64);
   graph.layer = "stem";

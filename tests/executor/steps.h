@@ -28,7 +28,7 @@ Step unet_step(const UNetShape& shape);
 
 // A random network of all the primitives, at a random size, with the same loss and optimiser. Narrow types tip maxima
 // and rectifiers, so it can be had without those.
-Step random_step(uint64_t seed, bool has_kinks = true);
+Step random_step(uint64_t seed, bool has_kinks = true, int64_t least_batch = 1);
 
 std::unique_ptr<Backend> cpu_devices(int count);
 
