@@ -15,8 +15,9 @@ namespace {
 
 // Fewer bytes of gradients are not worth an all-reduce while more are to come.
 constexpr int64_t kLeastChunkBytes = kMiB;
-// A kernel may outlast the wait that it fills, since the stream is then busy all the same. But there are only so many.
-constexpr double kMostOutlasting = 4;
+// A kernel may outlast the wait that it fills by some factor, since the stream is then busy all the same. But it holds
+// up the deep layers, whose gradients take the longest to travel, so each of these is tried.
+constexpr std::array kOutlastings{4.0, 2.0, 1.0};
 
 // Bytes of a gradient.
 struct Slice {
@@ -35,8 +36,9 @@ struct Slot {
 // Follows the lanes of one device, which stands for all.
 class Timetable {
  public:
-  Timetable(const Program& program, const std::vector<Task>& tasks)
+  Timetable(const Program& program, const std::vector<Task>& tasks, double most_outlasting)
       : tasks_(tasks),
+        most_outlasting_(most_outlasting),
         ends_(tasks.size(), HUGE_VAL),
         unmet_(tasks.size()),
         dependants_(tasks.size()),
@@ -139,7 +141,7 @@ class Timetable {
     const auto fits = [&](int task) {
       if (tasks_[task].lane != lane) return false;
       const double room = until - earliest_begin(task);
-      return room > 0 && tasks_[task].seconds <= room * (lane == Lane::compute ? kMostOutlasting : 1);
+      return room > 0 && tasks_[task].seconds <= room * (lane == Lane::compute ? most_outlasting_ : 1);
     };
     while (free_at(lane) < until) {
       if (const std::optional<int> task = most_pressing(fits)) {
@@ -183,6 +185,7 @@ class Timetable {
   }
 
   const std::vector<Task>& tasks_;
+  double most_outlasting_;
   Wire wire_;
   std::vector<Slot> slots_;
   std::array<double, kLaneCount> free_at_{};
@@ -195,6 +198,15 @@ class Timetable {
   double backlog_ = 0;         // The time of the kernels that were put off.
   double waits_ahead_ = 0;     // And that of the transfers to come, which those could fill.
 };
+
+std::vector<Slot> shortest_timetable(const Program& program, const std::vector<Task>& tasks) {
+  std::vector<std::vector<Slot>> tried;
+  for (double outlasting : kOutlastings) tried.push_back(Timetable(program, tasks, outlasting).make());
+  const auto end_of = [](const std::vector<Slot>& slots) {
+    return std::ranges::max_element(slots, {}, &Slot::end)->end;
+  };
+  return std::move(*std::ranges::min_element(tried, {}, end_of));
+}
 
 void append_all_reduce(const Program& program, const std::vector<Task>& tasks, const std::vector<Slice>& slices,
                        std::vector<Instruction>& instructions) {
@@ -219,7 +231,7 @@ void append_all_reduce(const Program& program, const std::vector<Task>& tasks, c
 
 std::vector<int> fill_waits(Program& program) {
   const std::vector<Task> tasks = tasks_of(program);
-  const std::vector<Slot> slots = Timetable(program, tasks).make();
+  const std::vector<Slot> slots = shortest_timetable(program, tasks);
   std::vector<Instruction> instructions;
   std::vector<int> ends;  // By slot.
   for (const Slot& slot : slots) {
