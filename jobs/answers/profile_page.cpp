@@ -193,10 +193,9 @@ std::string timeline_chart(const Plan& plan, const Timeline& timeline) {
     y += kLaneHeight;
   }
   content += label(kLeft, y + 14, "start", "0") + label(kLeft + kWidth, y + 14, "end", format_duration(seconds));
-  const bool draws_all = plan.devices.size() <= kMostDevicesDrawn;
+  const bool draws_all = plan.devices.size() <= kMostDevicesDrawn && program.twins.empty();
   return text("<p>{}Point at a bar for its layer.</p>{}",
-              draws_all ? "" : text("The first {} devices of {}. ", kMostDevicesDrawn, plan.devices.size()),
-              picture(y + 20, content));
+              draws_all ? "" : text("The first few of {} devices. ", plan.devices.size()), picture(y + 20, content));
 }
 
 }  // namespace

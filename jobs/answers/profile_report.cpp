@@ -173,6 +173,7 @@ std::string profile_trace(const Profile& profile) {
     events.push_back({{"ph", "M"}, {"name", what}, {"pid", device}, {"tid", lane}, {"args", {{"name", name}}}});
   };
   for (int device = 0; device < std::ssize(program.devices); ++device) {
+    if (program.twins.contains(device)) continue;
     label("process_name", device, 0, label_of(profile.plan, device) + (profile.step_seconds ? "" : " (predicted)"));
     for (int lane = 0; lane < kLaneCount; ++lane) label("thread_name", device, lane, name_of(static_cast<Lane>(lane)));
   }

@@ -184,7 +184,20 @@ TEST(ReferencePlan, OneImageOrVolumeScalesOnPaper) {
            (count * make_plan(step.graph(), *gpus, {}).predicted_seconds);
   };
   EXPECT_GE(efficiency({{}, 1, {kHeight, kWidth}, "bce", OptimizerKind::adam}, 8, Precision::bf16), 0.7);
-  EXPECT_GE(efficiency({{.dimensions = 3}, 1, {512, 512, 512}, "bce", OptimizerKind::adam}, 64, Precision::tf32), 0.8);
+  const UNetStep volume({.dimensions = 3}, 1, {512, 512, 512}, "bce", OptimizerKind::adam);
+  EXPECT_GE(efficiency(volume, 64, Precision::tf32), 0.8);
+  EXPECT_GE(efficiency(volume, 64, Precision::bf16), 0.6);
+}
+
+TEST(ReferencePlan, BySamplesLowersTwoMachinesForAll) {
+  const UNetStep step({}, 256, {256, 256}, "bce", OptimizerKind::adam);
+  const auto gpus = open_gpus(std::vector<std::string>(128, "h100"), Precision::bf16);
+  const Plan plan = make_plan(step.graph(), *gpus, {.strategy = Strategy::data});
+  EXPECT_EQ(plan.program->twins.size(), 128 - 16);
+  EXPECT_EQ(plan.devices[127].planned_bytes, plan.devices[7].planned_bytes);
+  EXPECT_EQ(plan.devices[127].box[0], (Range{254, 256}));
+  // The all-reduces are those of all 128: a ring sends nearly twice the gradients.
+  EXPECT_NEAR(plan.devices[127].sent_bytes / (4 * 7762465.0), 2 * 127 / 128.0, 0.02);
 }
 
 TEST(ReferencePlan, ByRowsOnTwoA100s) {
