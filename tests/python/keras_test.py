@@ -205,6 +205,14 @@ class KerasTest(RoundTripTest):
         model.layers[0].norm.trainable = False
         ortrain.export(model, self.normal(2, 6, 8, 3), self.file)
 
+        class Dropping(Block):
+            def build(self, shape):
+                self.norm = layers.Dropout(0.5)
+
+        model = keras.Sequential([keras.Input((6, 8, 3)), Dropping(name="drops"), layers.Conv2D(1, 1)])
+        with self.assertRaisesRegex(ortrain.Error, "what 'drops' would do only in training"):
+            ortrain.export(model, self.normal(2, 6, 8, 3), self.file)
+
     def test_activations_are_its_own(self) -> None:
         names = "elu exponential gelu hard_sigmoid hard_silu leaky_relu log_softmax mish relu relu6 selu sigmoid silu"
         kinds = [layers.Activation(name) for name in f"{names} softmax softplus softsign tanh".split()]
@@ -298,6 +306,19 @@ class KerasTest(RoundTripTest):
             with self.subTest(layer.name):
                 ortrain.export(keras.Sequential([keras.Input(x.shape[1:]), layer, Offsets()]), x, self.file)
                 self.assert_draws_alike(x, ops.convert_to_numpy(layer(x, training=True)))
+
+    def test_dropout_that_is_called_only_in_training_is_kept(self) -> None:
+        class Block(layers.Layer):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.dropout = layers.Conv2D(2, 1), layers.Dropout(0.5)
+
+            def call(self, x, training=None):
+                return self.dropout(self.layer(x), training=True) if training else self.layer(x)
+
+        x = self.normal(2, 4, 4, 2)
+        net = keras.Sequential([keras.Input((4, 4, 2)), Block()])
+        self.assert_drops(ortrain.load(ortrain.export(net, x, self.file)), x, x)
 
     def test_noise_does_not_hide_that_a_model_takes_raw_pixels(self) -> None:
         steps = [layers.GaussianNoise(1.0), layers.Dropout(0.1), layers.Rescaling(1 / 255), layers.Conv2D(1, 1)]

@@ -120,9 +120,17 @@ class _Converter:
         if layer is self.model and len(trained) > len(results):
             others = [x for x in trained if x.name not in {result.name for result in results}]
             return results + others[len(results) - len(trained) :]
+        if trained and trained != results and self.only_drops_in_training(layer, args, kwargs):
+            return trained
         if not trained or (layer is not self.model and trained != results):
             self.lost[f"'{layer.name}'"] = None
         return results
+
+    def only_drops_in_training(self, layer: Any, args: Any, kwargs: Any) -> bool:
+        """As with `if training: x = self.dropout(x)`. Without dropout both its passes are then the same work."""
+        with mock.patch.object(self.to, "training", False):
+            passes = [self.trace(layer.call, args, {**kwargs, "training": mode}, layer) for mode in (None, True)]
+        return passes[0] == passes[1]
 
     def builtin(self, layer: Any, name: str, x: Value) -> list[Value]:
         x = LAYERS[name](self.to, layer, x)
@@ -159,7 +167,7 @@ class _Converter:
                 f"the layer '{layer.name}' calls TensorFlow itself, so its '{norms[0].name}' could not follow the "
                 "statistics of its batches. Write it with keras.ops, or set that one's .trainable to False."
             )
-        if self.to.training and layer.non_trainable_variables:  # Such as the state of random draws.
+        if self.to.training and len(layer.variables) > len(layer.weights):  # The rest are the state of random draws.
             self.lost[f"'{layer.name}'"] = None
         return convert_layer(self.to, layer, args, {k: v for k, v in kwargs.items() if k != "training"})
 
