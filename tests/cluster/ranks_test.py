@@ -1,5 +1,7 @@
 """Several ranks on this machine, started as users start them."""
 
+import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -159,6 +161,26 @@ class Ranks(unittest.TestCase):
         saved = json.loads(run(*self.train("lost", 1, "--resume")).stdout)
         self.assertGreater(saved["steps"], 1)
         self.assertAlmostEqual(saved["loss"], self.loss(*self.train("intact", saved["steps"])), delta=0.02)
+
+    def test_interrupted_ranks_wait_for_a_leader_whose_disk_is_slow(self):
+        out = self.folder / "slow"
+        command = [*MPIRUN, "-n", 2, *self.train("slow", 1_000_000, "--strategy", "data")]
+        job = subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self.addCleanup(job.terminate)
+        self.wait_until_written(job, out / "metrics.csv")
+        ranks = ranks_writing_to(out)
+        self.addCleanup(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
+        with contextlib.ExitStack() as leases:
+            # A lease holds up whoever opens the file for writing, here the leader's draft of the model.
+            for rank in ranks:
+                draft = out / f".last.onnx.{rank}.partial"
+                draft.touch()
+                fcntl.fcntl(leases.enter_context(draft.open()), fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            os.kill(ranks[0], signal.SIGTERM)
+            time.sleep(3)
+            self.assertEqual(ranks_writing_to(out), ranks)
+        job.wait(60)
+        self.assertTrue((out / "last.onnx").exists())
 
     def test_a_hung_rank_ends_the_job(self):
         job = self.start_until_saved("hung", ORTRAIN_RANK_TIMEOUT="10")
