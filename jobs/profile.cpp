@@ -52,8 +52,7 @@ int64_t predict_host_bytes(const Plan& plan, Engine& engine, bool all_ranks) {
   const std::vector<DeviceInfo>& devices = engine.backend().devices();
   const int64_t bytes = fullest_machine(devices, [&](int i) -> int64_t {
     if (!all_ranks && devices[i].rank != engine.backend().rank()) return 0;
-    const bool opens_process =
-        i == 0 || devices[i].rank != devices[i - 1].rank || devices[i].machine != devices[i - 1].machine;
+    const bool opens_process = i == 0 || !share_a_process(devices[i], devices[i - 1]);
     return (opens_process ? base : 0) + plan.devices[i].host_bytes +
            (devices[i].shares_host_memory ? plan.devices[i].planned_bytes : 0);
   });

@@ -216,7 +216,7 @@ std::optional<Fragment> ProgramBuilder::staging_for(const Fragment& fragment) {
 void ProgramBuilder::copy(const Fragment& target, const Fragment& source) {
   const int to = device_of(target);
   const int from = device_of(source);
-  if (device(to).rank != device(from).rank) {
+  if (!share_a_process(device(to), device(from))) {
     messages_[from].sends.push_back({to, source.span});
     messages_[to].receives.push_back({from, target.span});
     return;

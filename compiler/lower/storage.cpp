@@ -143,7 +143,7 @@ Fragment Storage::gather(const std::vector<Fragment>& sources, const Operand& wa
   }
   std::ranges::stable_sort(nearest_first, {}, [&](const Fragment* source) {
     const int from = builder_.device_of(*source);
-    return std::tuple(from != device, builder_.device(from).rank != builder_.device(device).rank,
+    return std::tuple(from != device, !share_a_process(builder_.device(from), builder_.device(device)),
                       !contains(source->region(), wanted.region));
   });
 

@@ -21,6 +21,11 @@ enum class BufferRole { weights, optimizer_state, activations, gradients, worksp
 inline constexpr int kRoleCount = 6;
 const char* name_of(BufferRole role);
 
+// Described GPUs have no ranks, and are taken to have a process on each machine.
+inline bool share_a_process(const DeviceInfo& a, const DeviceInfo& b) {
+  return a.rank == b.rank && a.machine == b.machine;
+}
+
 struct Buffer {
   int device = 0;
   Tier tier = Tier::device;

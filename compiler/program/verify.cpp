@@ -28,8 +28,8 @@ void verify_spans(const Program& program, int index) {
     const bool is_local = buffer.device == instruction.device;
     bool reachable = is_local && buffer.tier == Tier::device;
     if (instruction.as<Copy>() != nullptr) {
-      reachable =
-          buffer.tier != Tier::disk && program.devices[buffer.device].rank == program.devices[instruction.device].rank;
+      reachable = buffer.tier != Tier::disk &&
+                  share_a_process(program.devices[buffer.device], program.devices[instruction.device]);
     } else if (instruction.as<Loop>() != nullptr) {
       reachable = is_local;
     } else if (instruction.as<WriteOutput>() != nullptr) {
@@ -58,7 +58,8 @@ void verify_waits(const Program& program, int index) {
   }
   for (const auto* waits : {&instruction.waits, &instruction.waits_for_previous_run}) {
     for (int other : *waits) {
-      if (program.devices[program.instructions.at(other).device].rank != program.devices[instruction.device].rank) {
+      if (!share_a_process(program.devices[program.instructions.at(other).device],
+                           program.devices[instruction.device])) {
         bug("verify: {} waits for an event of another process", named(program, index));
       }
     }

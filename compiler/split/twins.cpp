@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "compiler/program/program.h"
+
 namespace ortrain {
 namespace {
 
@@ -12,8 +14,7 @@ std::vector<Range> teams_of(const Grid& grid, const std::vector<DeviceInfo>& dev
   std::vector<Range> teams{{0, std::ssize(devices)}};
   int64_t groups_begun = 0;
   for (int device = 0; device < count && grid.devices[device] == device; ++device) {
-    const bool opens_process = device > 0 && (devices[device].rank != devices[device - 1].rank ||
-                                              devices[device].machine != devices[device - 1].machine);
+    const bool opens_process = device > 0 && !share_a_process(devices[device], devices[device - 1]);
     if (opens_process && device == groups_begun * group_size) {
       teams.back().end = device;
       teams.push_back({device, std::ssize(devices)});

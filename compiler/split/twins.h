@@ -10,7 +10,7 @@ namespace ortrain {
 // Devices that are not lowered, each with the lowered device whose work equals its own.
 using Twins = std::map<int, int>;
 
-// A team is the fewest processes that have some samples to themselves; a machine of described GPUs counts as a process.
+// A team is the fewest processes that have some samples to themselves.
 // If teams meet only in all-reduces over all devices, neighbouring teams with equal shards and `room` make a class. The
 // back end's own team stands for its class, and the first team for any other. So all ranks lower programs that differ
 // only in the numbers of their devices and samples, and they come to the same decisions.

@@ -186,7 +186,16 @@ TEST(ReferencePlan, OneImageOrVolumeScalesOnPaper) {
   EXPECT_GE(efficiency({{}, 1, {kHeight, kWidth}, "bce", OptimizerKind::adam}, 8, Precision::bf16), 0.7);
   const UNetStep volume({.dimensions = 3}, 1, {512, 512, 512}, "bce", OptimizerKind::adam);
   EXPECT_GE(efficiency(volume, 64, Precision::tf32), 0.8);
-  EXPECT_GE(efficiency(volume, 64, Precision::bf16), 0.6);
+  EXPECT_GE(efficiency(volume, 64, Precision::bf16), 0.55);
+}
+
+TEST(ReferencePlan, HalosBetweenDescribedMachinesAreMessagesAsBetweenRealOnes) {
+  const UNetStep step({.depth = 1}, 1, {1024, 64}, "bce", OptimizerKind::adam);
+  for (const int count : {8, 16}) {
+    const Plan plan =
+        make_plan(step.graph(), *open_gpus(std::vector<std::string>(count, "h100")), {.mesh = {count, 1}});
+    EXPECT_EQ(std::ranges::any_of(plan.program->instructions, &Instruction::as<Exchange>), count > 8);
+  }
 }
 
 TEST(ReferencePlan, BySamplesLowersTwoMachinesForAll) {
