@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "compiler/program/program.h"
+#include "compiler/program/loop.h"
 #include "jobs/demands.h"
 
 namespace ortrain {
@@ -46,14 +46,14 @@ class StepCache {
     if (found != steps_.end()) return found->second;
     Step step = engine_.compile(build_(key), quiet_ || !steps_.empty(), memory_);
     if (instructions_ > kMostInstructions) {
-      instructions_ -= steps_.back().second.plan.program->instructions.size();
+      instructions_ -= count_instructions(*steps_.back().second.plan.program);
       steps_.pop_back();
     }
-    instructions_ += step.plan.program->instructions.size();
+    instructions_ += count_instructions(*step.plan.program);
     return steps_.emplace_back(key, std::move(step)).second;
   }
 
-  // About a thousand sizes of a U-Net's step.
+  // About a thousand sizes of a U-Net's step. Of one in tiles it is fewer, but that takes longer to run than to plan.
   static constexpr size_t kMostInstructions = 300'000;
 
   Engine& engine_;

@@ -15,6 +15,8 @@ namespace {
 // Sums this small, such as a loss or the counts of a metric, are carried in double, or thousands of tiles would blur
 // them.
 constexpr int64_t kMostCarriedInDouble = 256;
+// Each slab that passes between devices is a few instructions, so a small room must not make millions of them.
+constexpr int64_t kMostSlabs = 1024;
 
 class LoopLowering {
  public:
@@ -175,7 +177,8 @@ class LoopLowering {
       for (const auto& [owner, region] : owned_[value]) {
         const Region box = intersect(region, home.region());
         if (is_empty(box) || (written != written_[value].end() && written->second == region)) continue;
-        for (const Region& slab : slabs_of(box, most_elements)) storage_.move(slab, home, homes.at(owner));
+        const int64_t elements = std::max(most_elements, element_count(box) / kMostSlabs);
+        for (const Region& slab : slabs_of(box, elements)) storage_.move(slab, home, homes.at(owner));
       }
     }
     for (const auto& [device, home] : homes) storage_.add(value, home);

@@ -188,6 +188,16 @@ TileWork work_of(const Body& body) {
   return work;
 }
 
+size_t count_instructions(const Program& program) {
+  size_t count = program.instructions.size();
+  for (const Instruction& instruction : program.instructions) {
+    const auto* loop = instruction.as<Loop>();
+    if (loop == nullptr) continue;
+    for (const Body& body : loop->tiles->bodies) count += body.program.instructions.size();
+  }
+  return count;
+}
+
 void lay_out(Body& body) {
   Program& program = body.program;
   share_buffers(program);

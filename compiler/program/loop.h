@@ -107,6 +107,9 @@ struct TileWork {
 };
 TileWork work_of(const Body& body);
 
+// With those of its loops' bodies.
+size_t count_instructions(const Program& program);
+
 // Assigns the memory of a body whose program is complete.
 void lay_out(Body& body);
 

@@ -4,10 +4,12 @@
 #include <bit>
 #include <cmath>
 #include <queue>
+#include <ranges>
 #include <set>
 #include <utility>
 
 #include "compiler/split/tile_choice.h"
+#include "runtime/units.h"
 
 namespace ortrain {
 namespace {
@@ -17,6 +19,10 @@ constexpr int64_t kMostNodesInPasses = 200000;
 // Values are spilled until this share of a budget is left for tiles. Wide margins make large tiles worth more.
 constexpr double kRoomShare = 1.0 / 6;
 constexpr double kRoomShareWithMargins = 0.6;
+// Of the leanest layout so far, what one that is slower may take.
+constexpr double kClearlySmaller = 0.9;
+// Budgets are named in whole MiB, and a vast image would take long to plan in less than this.
+constexpr int64_t kLeastRoom = 256 * kKiB;
 
 // The bytes that a tier holds during each pass.
 class Occupancy {
@@ -240,19 +246,27 @@ std::optional<Sketch> OutOfCoreSearch::fastest(const Budgets& budgets, double to
 }
 
 std::optional<Sketch> OutOfCoreSearch::leanest(const Budgets& budgets) const {
-  if (layouts_.empty()) return std::nullopt;
-  Sketch sketch{layouts_[0].staging};
-  sketch.bytes = spill(layouts_[0], std::vector<double>(devices_.size()), budgets, sketch.staging.tiers);
-  // Tiles far smaller than what must stay would cost much time and save little.
-  sketch.staging.room.assign(devices_.size(), std::llround(std::ranges::max(sketch.bytes) / 4) + 1);
-  const std::vector<double> resident = sketch.bytes;
-  add_tiles(sketch, false, HUGE_VAL);
-  // What the hungriest pass needs, the others may have too.
-  for (size_t device = 0; device < devices_.size(); ++device) {
-    int64_t& room = sketch.staging.room[device];
-    room = std::max<int64_t>(room, std::ceil(sketch.bytes[device] - resident[device]));
+  std::optional<Sketch> best;
+  // The last layouts store the most, and are the quickest both to weigh and to run.
+  for (const Layout& layout : layouts_ | std::views::reverse) {
+    Sketch sketch{layout.staging};
+    const std::vector<double> resident =
+        spill(layout, std::vector<double>(devices_.size()), budgets, sketch.staging.tiers);
+    const double to_beat = best ? kClearlySmaller * std::ranges::max(best->bytes) : HUGE_VAL;
+    if (std::ranges::max(resident) >= to_beat) continue;
+    sketch.bytes = resident;
+    // Tiles far smaller than what must stay would cost much time and save little.
+    sketch.staging.room.assign(devices_.size(),
+                               std::max<int64_t>(std::llround(std::ranges::max(resident) / 4), kLeastRoom));
+    add_tiles(sketch, false, HUGE_VAL);
+    // What the hungriest pass needs, the others may have too.
+    for (size_t device = 0; device < devices_.size(); ++device) {
+      int64_t& room = sketch.staging.room[device];
+      room = std::max<int64_t>(room, std::ceil(sketch.bytes[device] - resident[device]));
+    }
+    if (std::ranges::max(sketch.bytes) < to_beat) best = std::move(sketch);
   }
-  return sketch;
+  return best;
 }
 
 }  // namespace ortrain

@@ -152,18 +152,31 @@ int64_t round_side(int64_t wanted, int64_t extent, int64_t period) {
   return round_up(ceil_div(extent, ceil_div(extent, wanted / grain * grain)), grain);
 }
 
-// A side of about 1 / factor the length, or 0 if there is none.
-int64_t shorter_side(int64_t side, double factor, int64_t extent, int64_t period) {
-  const int64_t least = std::min<int64_t>(period, 4);
-  if (side <= least) return 0;
-  return round_side(std::clamp<int64_t>(std::llround(static_cast<double>(side) / factor), least, side - 1), extent,
-                    period);
+// Each tile whose margin crosses the image's edge is a class of its own, and classes multiply over the directions. So
+// tiles far narrower than their margins would take thousands of bodies, and as many times the arithmetic, to save
+// little memory.
+Counts least_sides(const Tiling& tiling) {
+  constexpr std::array kTilesInAMargin{1, 8, 4, 2};  // By the number of spatial directions.
+  const Counts extents = tiling.extents();
+  const auto rank = std::count_if(extents.begin() + kRows, extents.end(), [](int64_t extent) { return extent > 1; });
+  Counts sides = kUncut;
+  for (int direction = kRows; direction < kDirectionCount; ++direction) {
+    if (extents[direction] <= 1) continue;
+    const int64_t side = std::max<int64_t>(4, tiling.margin(direction) / kTilesInAMargin[rank]);
+    sides[direction] = round_up(side, grain_of(side, tiling.periods()[direction]));
+  }
+  return sides;
 }
 
 class TileSearch {
  public:
   TileSearch(const Tiling& tiling, const Staging& staging, const DeviceInfo& device, double room)
-      : tiling_(tiling), staging_(staging), device_(device), room_(room), extents_(tiling.extents()) {}
+      : tiling_(tiling),
+        staging_(staging),
+        device_(device),
+        room_(room),
+        extents_(tiling.extents()),
+        least_(least_sides(tiling)) {}
 
   TileChoice run() && {
     TileChoice choice = estimate(extents_);
@@ -188,6 +201,14 @@ class TileSearch {
     return TileEstimate(tiling_, staging_, device_, shape, tile).run();
   }
 
+  // A side of about 1 / factor the length, or 0 if there is none.
+  int64_t shorter_side(int direction, int64_t side, double factor) const {
+    if (side <= least_[direction]) return 0;
+    const int64_t wanted = std::llround(static_cast<double>(side) / factor);
+    return round_side(std::clamp(wanted, least_[direction], side - 1), extents_[direction],
+                      tiling_.periods()[direction]);
+  }
+
   std::optional<TileChoice> smaller(const TileChoice& choice) {
     const bool fits = choice.bytes <= room_;
     const double factor = fits ? 2 : std::clamp(choice.bytes / room_, 1.1, 4.0);
@@ -195,7 +216,7 @@ class TileSearch {
     const auto cost = [&](const TileChoice& some) { return fits ? some.seconds : some.seconds * some.bytes; };
     for (int direction = 0; direction < kDirectionCount; ++direction) {
       Counts shape = choice.shape;
-      shape[direction] = shorter_side(shape[direction], factor, extents_[direction], tiling_.periods()[direction]);
+      shape[direction] = shorter_side(direction, shape[direction], factor);
       if (shape[direction] == 0) continue;
       const TileChoice other = estimate(shape);
       // The first cut only brings a second tile into flight. Later ones must save memory, which margins soon prevent.
@@ -225,7 +246,7 @@ class TileSearch {
       for (int other = 0; other < kDirectionCount; ++other) {
         if (choice.shape[other] <= 2 * choice.shape[direction]) continue;
         Counts shape = choice.shape;
-        shape[other] = shorter_side(shape[other], 2, extents_[other], tiling_.periods()[other]);
+        shape[other] = shorter_side(other, shape[other], 2);
         if (shape[other] > 0) consider(shape, direction, 2);
       }
     }
@@ -237,6 +258,7 @@ class TileSearch {
   const DeviceInfo& device_;
   double room_;
   Counts extents_;
+  Counts least_;
   std::map<std::pair<int, int64_t>, Slice> slices_;  // By direction and side.
 };
 

@@ -78,6 +78,22 @@ Counts Tiling::extents() const {
   return result;
 }
 
+// The probe lies off the middle, where a mirrored read would coincide with a plain one.
+int64_t Tiling::margin(int direction) const {
+  const int64_t all = whole_[direction];
+  const int64_t side = periods_[direction];
+  const int64_t begin = round_up(ranges_[direction].begin + ranges_[direction].size() / 4, side);
+  if (begin + side > ranges_[direction].end) return 0;
+  const Slice probe = slice(direction, {0, begin, begin + side, all}, 1);
+  int64_t widest = side;
+  for (size_t slot = 0; slot < slots_.size(); ++slot) {
+    const ValueId value = slots_[slot].value;
+    const int64_t extent = extent_along(graph_.shape(value), axes_.values[value][direction]);
+    if (probe.needed[slot].size() < extent) widest = std::max(widest, probe.needed[slot].size() * all / extent);
+  }
+  return (widest - side) / 2;
+}
+
 // The outermost tiles reach to the ends of the axis, since other results' parts may stand out a little.
 Mesh Tiling::mesh(const Counts& tile_shape) const {
   Mesh result;

@@ -64,6 +64,8 @@ class Tiling {
   // the steps at which windows and strides repeat.
   Counts extents() const;
   const Counts& periods() const { return periods_; }
+  // How far beyond a tile the pass reads on either side, in the same measure. What it needs whole does not count.
+  int64_t margin(int direction) const;
   Mesh mesh(const Counts& tile_shape) const;
 
   Slice slice(int direction, const Edges& edges, int64_t position) const;

@@ -1,0 +1,73 @@
+// Near the least budget, programs stay small enough to plan at once, and the budget that is named is about the least.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "compiler/program/loop.h"
+#include "ops/convolution.h"
+#include "ops/elementwise.h"
+#include "ops/resample.h"
+#include "runtime/units.h"
+#include "tests/executor/steps.h"
+
+namespace ortrain::testing {
+namespace {
+
+ValueId convolved(Graph& graph, ValueId x, int64_t dilation) {
+  const Shape extents = spatial_extents(graph.shape(x));
+  const Shape filter = activation_shape(4, Shape(extents.size(), 3), graph.shape(x).back());
+  const ValueId weight = graph.add_variable("weight" + std::to_string(x), {filter});
+  const Window window(extents.size(), {3, 1, dilation, dilation});
+  return graph.add(Convolution(Convolution::Direction::forward, window, extents, 1, false), {x, weight});
+}
+
+size_t most_bodies(const Plan& plan) {
+  size_t most = 0;
+  for (const Instruction& instruction : plan.program->instructions) {
+    if (const auto* loop = instruction.as<Loop>()) most = std::max(most, loop->tiles->bodies.size());
+  }
+  return most;
+}
+
+TEST(LeastBudget, AVolumeWithWideMarginsHasFewClassesOfTiles) {
+  Graph graph;
+  ValueId x = graph.add_input("x", {{1, 400, 400, 400, 4}}, 0, 1);
+  for (int layer = 0; layer < 4; ++layer) x = convolved(graph, x, 8);
+  graph.outputs.push_back({"y", x});
+  const Plan plan = make_plan(graph, *cpu_devices(1), {.memory = {kKiB}, .disk = 0});
+  EXPECT_LE(most_bodies(plan), 5 * 5 * 5);
+  EXPECT_LT(plan.devices[0].planned_bytes, graph.bytes(x) / 30);
+}
+
+TEST(LeastBudget, AMirroredReadDoesNotMakeAClassOfEachTile) {
+  constexpr int64_t kSide = 2048;
+  std::vector<int64_t> backwards(kSide);
+  std::iota(backwards.rbegin(), backwards.rend(), 0);
+  const auto mirror = std::make_shared<const AxisMap>(AxisMap::picking(kSide, backwards));
+  Graph graph;
+  const ValueId x = convolved(graph, graph.add_input("x", {{1, kSide, kSide, 4}}, 0, 1), 1);
+  graph.outputs.push_back({"y", add(graph, x, resample(graph, x, {nullptr, mirror, mirror, nullptr}))});
+  EXPECT_LE(most_bodies(make_plan(graph, *cpu_devices(1), {.memory = {kMiB}, .disk = 0})), 20 * 20);
+}
+
+TEST(LeastBudget, WhatPassesBetweenDevicesGoesInFewSlabs) {
+  const Step step =
+      unet_step({.batch = 1, .height = 8192, .width = 8192, .levels = 1, .train = false, .has_inputs = false});
+  const Plan plan = make_plan(step.graph, *cpu_devices(2), {.strategy = Strategy::layers, .memory = {kKiB}});
+  EXPECT_LT(plan.program->instructions.size(), 20000);
+}
+
+TEST(LeastBudget, CountsOnTheCoarseLevelsBeingStored) {
+  const Step step =
+      unet_step({.batch = 1, .height = 160, .width = 160, .levels = 3, .batch_statistics = false, .has_inputs = false});
+  const auto plan_in = [&](int64_t bytes) {
+    return make_plan(step.graph, *cpu_devices(1), {.memory = {bytes}, .disk = 0});
+  };
+  const int64_t least = plan_in(kKiB).devices[0].planned_bytes;
+  EXPECT_TRUE(plan_in(least).fits);
+  EXPECT_FALSE(plan_in(least * 8 / 10).fits);
+}
+
+}  // namespace
+}  // namespace ortrain::testing
