@@ -4,6 +4,7 @@
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 #include <cudnn_graph.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <array>
@@ -249,6 +250,8 @@ Descriptor describe_to_cudnn(const Gpu& gpu) {
 
 std::vector<EngineCandidate> list_engines(const CudnnTarget& target, const ConvolutionProblem& problem,
                                           bool fallbacks) {
+  // Unless something holds NVRTC, cuDNN loads and unloads it for each problem, which takes most of a plan's time.
+  [[maybe_unused]] static const void* const held_nvrtc = dlopen("libnvrtc.so.13", RTLD_LAZY);
   Builder builder(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
   builder.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, describe_graph(target, problem))
       .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, fallbacks ? CUDNN_HEUR_MODE_FALLBACK : CUDNN_HEUR_MODE_A);
