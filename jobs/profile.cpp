@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 #include "compiler/graph/fuse.h"
@@ -94,8 +95,8 @@ std::string question_of(Engine& engine, const ProfileOptions& options) {
               listing(kinds));
 }
 
-// Plans the same step in the narrowest type that all the devices have. Nothing unless that is clearly better.
-std::optional<std::string> faster_precision(Engine& engine, const ProfileOptions& options, const Plan& plan) {
+// Estimates the same step in the narrowest type that all the devices have. Nothing unless that is clearly better.
+std::optional<std::string> faster_precision(Engine& engine, const Graph& graph, const Plan& plan) {
   const Precision present = engine.backend().options().precision;
   if (present == Precision::bf16 || present == Precision::fp16 || !engine.is_alone()) return std::nullopt;
   for (const Precision precision : {Precision::bf16, Precision::fp16}) {
@@ -105,10 +106,13 @@ std::optional<std::string> faster_precision(Engine& engine, const ProfileOptions
     execution.precision = precision;
     execution.autotune = false;
     Observer deaf;
-    const Plan other = make_plan(profiled_graph(engine, options), *open_backend(execution, deaf), execution.plan);
-    if (!other.fits || (plan.fits && other.predicted_seconds > 0.85 * plan.predicted_seconds)) return std::nullopt;
-    return text("With --precision {} {}a step is predicted to take {}.", name_of(precision),
-                plan.fits ? "" : "it fits, and ", format_duration(other.predicted_seconds));
+    const double now = estimated_seconds(graph, engine.backend(), execution.plan);
+    double seconds = estimated_seconds(graph, *open_backend(execution, deaf), execution.plan);
+    // What the estimates leave out, they leave out of both.
+    if (plan.fits && std::isfinite(now)) seconds *= plan.predicted_seconds / now;
+    if (!std::isfinite(seconds) || (plan.fits && seconds > 0.85 * plan.predicted_seconds)) return std::nullopt;
+    return text("With --precision {} {}a step would take about {}.", name_of(precision),
+                plan.fits ? "" : "it should fit, and ", format_duration(seconds));
   }
   return std::nullopt;
 }
@@ -198,7 +202,7 @@ Profile profile(Engine& engine, const ProfileOptions& options) {
   result.machine = machine_use(result.plan, engine, options.asked);
   result.host_bytes = predict_host_bytes(result.plan, engine, false);
   // Before a run takes the devices' memory.
-  if (auto advice = faster_precision(engine, options, result.plan)) result.advice.push_back(std::move(*advice));
+  if (auto advice = faster_precision(engine, graph, result.plan)) result.advice.push_back(std::move(*advice));
   if (options.runs > 0 && result.fits()) {
     result.step_seconds = measure(engine, graph, result.plan, options.runs);
     result.timeline = engine.session().timeline();

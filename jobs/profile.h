@@ -29,7 +29,7 @@ struct Largest {
   // Likewise, the largest that is estimated to be at most this much slower for what is recomputed, tiled and spilled.
   static constexpr double kMostSlowdown = 1.25;
   Shape quick_size;
-  bool is_quick_at_any_size = false;  // Even at the largest that was tried.
+  Shape most_tried;
 };
 
 // What the fullest machine must have, and what each has.

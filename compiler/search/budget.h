@@ -57,4 +57,11 @@ Graph finish_graph(Graph graph, const Owners& owners, const Backend& backend, bo
 // Verifies a scheduled program and sums it up.
 Plan seal(Attempt attempt, const Budgets& budgets);
 
+// For all devices alike, of a plan that does not fit.
+int64_t least_budget(const Plan& plan);
+bool has_tiles(const Plan& plan);
+
+// Of a run within the budgets, with no kernel made; infinite if it does not fit.
+double estimated_seconds(const Graph& graph, Backend& backend, const PlanOptions& options);
+
 }  // namespace ortrain

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "compiler/split/tile_choice.h"
-#include "runtime/units.h"
 
 namespace ortrain {
 namespace {
@@ -21,8 +20,6 @@ constexpr double kRoomShare = 1.0 / 6;
 constexpr double kRoomShareWithMargins = 0.6;
 // Of the leanest layout so far, what one that is slower may take.
 constexpr double kClearlySmaller = 0.9;
-// Budgets are named in whole MiB, and a vast image would take long to plan in less than this.
-constexpr int64_t kLeastRoom = 256 * kKiB;
 
 // The bytes that a tier holds during each pass.
 class Occupancy {
@@ -256,8 +253,7 @@ std::optional<Sketch> OutOfCoreSearch::leanest(const Budgets& budgets) const {
     if (std::ranges::max(resident) >= to_beat) continue;
     sketch.bytes = resident;
     // Tiles far smaller than what must stay would cost much time and save little.
-    sketch.staging.room.assign(devices_.size(),
-                               std::max<int64_t>(std::llround(std::ranges::max(resident) / 4), kLeastRoom));
+    sketch.staging.room.assign(devices_.size(), std::llround(std::ranges::max(resident) / 4) + 1);
     add_tiles(sketch, false, HUGE_VAL);
     // What the hungriest pass needs, the others may have too.
     for (size_t device = 0; device < devices_.size(); ++device) {

@@ -75,6 +75,7 @@ class Planner {
     Plan plan = seal(std::move(best->attempt), budgets_);
     plan.strategy = best->option->candidate.strategy;
     add_boxes(best->option->candidate, plan);
+    note_repeated_work(plan);
     return plan;
   }
 
@@ -87,7 +88,8 @@ class Planner {
     return is_close ? budgets_.fullness(compiler(lean).unconstrained().program) : least;
   }
 
-  double slowdown() const { return compiler(ranked_[0]).constrained_seconds(budgets_) / ranked_[0].estimate.seconds; }
+  double seconds() const { return compiler(ranked_[0]).constrained_seconds(budgets_); }
+  double slowdown() const { return seconds() / ranked_[0].estimate.seconds; }
 
  private:
   Owners owners_for(const Candidate& candidate) const {
@@ -141,9 +143,11 @@ class Planner {
     return {&option, std::move(attempt), fits, seconds};
   }
 
-  // Those that fit by their time, then the others by how far they are over.
+  // Those that fit by their time, then the others by how far they are over. A refusal names one budget for all
+  // devices, in which shares that were made for unequal ones would not come about.
   std::pair<bool, double> rank_of(const Trial& trial) const {
-    return {!trial.fits, trial.fits ? trial.seconds : budgets_.fullness(trial.attempt.program)};
+    if (trial.fits) return {false, trial.seconds};
+    return {true, trial.option->is_rebalanced ? HUGE_VAL : budgets_.fullness(trial.attempt.program)};
   }
 
   std::string explain(const Trial& chosen) const {
@@ -166,6 +170,17 @@ class Planner {
     rivals.back() = '.';
     return text("{}: estimated {}{}, against{}", line, format_duration(chosen.option->estimate.seconds),
                 chosen.option->is_over_budget ? " if it had the memory" : "", rivals);
+  }
+
+  void note_repeated_work(Plan& plan) const {
+    double needed = 0;
+    for (const NodeSpace& node : axes_.nodes) needed += node.op->flops(node.signature);
+    double done = 0;
+    for (const DevicePlan& device : plan.devices) done += device.flops;
+    if (!has_tiles(plan) || done <= 3 * needed) return;
+    plan.notes.push_back(text(
+        "Margins and repeated passes take {:.0f} times the arithmetic. A larger --memory or --disk would lower that.",
+        done / needed));
   }
 
   void add_boxes(const Candidate& candidate, Plan& plan) const {
@@ -271,12 +286,22 @@ Plan seal(Attempt attempt, const Budgets& budgets) {
   return plan;
 }
 
+int64_t least_budget(const Plan& plan) {
+  return std::ranges::max(plan.devices, {}, &DevicePlan::planned_bytes).planned_bytes;
+}
+
+bool has_tiles(const Plan& plan) { return std::ranges::max(plan.devices, {}, &DevicePlan::tiles).tiles > 1; }
+
 Plan make_plan(const Graph& graph, Backend& backend, const PlanOptions& options) {
   return Planner(graph, backend, options).plan();
 }
 
 double fullness_at_full_speed(const Graph& graph, Backend& backend, const PlanOptions& options) {
   return Planner(graph, backend, options).fullness_at_full_speed();
+}
+
+double estimated_seconds(const Graph& graph, Backend& backend, const PlanOptions& options) {
+  return Planner(graph, backend, options).seconds();
 }
 
 double estimated_slowdown(const Graph& graph, Backend& backend, const PlanOptions& options) {
@@ -298,7 +323,7 @@ void require_fit(const Plan& plan) {
   fail(
       "this does not fit in {} on {}, even in tiles and with what the disk can take. The least budget that would do "
       "is --memory {}MiB. Or use more devices, a larger --disk, a smaller batch or a smaller crop.",
-      format_bytes(worst.budget_bytes), worst.name, ceil_div(worst.planned_bytes, kMiB));
+      format_bytes(worst.budget_bytes), worst.name, ceil_div(least_budget(plan), kMiB));
 }
 
 }  // namespace ortrain

@@ -157,12 +157,14 @@ int64_t round_side(int64_t wanted, int64_t extent, int64_t period) {
 // little memory.
 Counts least_sides(const Tiling& tiling) {
   constexpr std::array kTilesInAMargin{1, 8, 4, 2};  // By the number of spatial directions.
+  constexpr int64_t kMostPositions = 4096;           // Along one direction. A pass is worked out for each.
   const Counts extents = tiling.extents();
   const auto rank = std::count_if(extents.begin() + kRows, extents.end(), [](int64_t extent) { return extent > 1; });
   Counts sides = kUncut;
   for (int direction = kRows; direction < kDirectionCount; ++direction) {
     if (extents[direction] <= 1) continue;
-    const int64_t side = std::max<int64_t>(4, tiling.margin(direction) / kTilesInAMargin[rank]);
+    const int64_t side =
+        std::max<int64_t>({4, tiling.margin(direction) / kTilesInAMargin[rank], extents[direction] / kMostPositions});
     sides[direction] = round_up(side, grain_of(side, tiling.periods()[direction]));
   }
   return sides;

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "compiler/program/analysis.h"
+#include "compiler/search/budget.h"
 #include "jobs/answers/profile_report.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -149,7 +150,7 @@ std::string mesh_picture(const Plan& plan, size_t down, size_t across) {
     return std::array{"slices", "rows", "columns"}[axis - (is_volume ? 1 : 0)];
   };
   const auto extent_label = [&](size_t axis) {
-    return text("{} {}", all[axis].end, axis == 0 ? "samples" : axis_name(axis));
+    return text("{} {}", all[axis].end, axis == 0 ? "in a batch" : axis_name(axis));
   };
   return picture(height + 30, content + label(kLeft + width / 2, 14, "middle", extent_label(across)) +
                                   label(kLeft - 8, 28 + height / 2, "end", extent_label(down)));
@@ -157,15 +158,14 @@ std::string mesh_picture(const Plan& plan, size_t down, size_t across) {
 
 std::string mesh_section(const Plan& plan) {
   const size_t rank = plan.mesh.size();
-  const bool has_tiles = std::ranges::max(plan.devices, {}, &DevicePlan::tiles).tiles > 1;
-  if (rank == 0 || (plan.devices.size() == 1 && !has_tiles)) return "";
+  if (rank == 0 || (plan.devices.size() == 1 && !has_tiles(plan))) return "";
   const bool has_stacks = rank == 3 || std::ssize(plan.devices) > element_count(plan.mesh);
   std::string html = text("<h2>The mesh over the image</h2><p>Each box is a device's part{}.{}</p>",
                           has_stacks ? "; +N counts those behind it" : "",
-                          has_tiles ? " Thin lines are the tiles of its finest pass." : "");
+                          has_tiles(plan) ? " Thin lines are the tiles of its finest pass." : "");
   if (rank == 3) html += mesh_picture(plan, 1, 2);
   // That view of a volume shows all, unless its columns are cut.
-  if (rank < 3 || plan.mesh[2] > 1 || has_tiles) html += mesh_picture(plan, rank - 1, rank);
+  if (rank < 3 || plan.mesh[2] > 1 || has_tiles(plan)) html += mesh_picture(plan, rank - 1, rank);
   return html;
 }
 
@@ -214,7 +214,8 @@ pre { white-space: pre-wrap; font-size: 13px } span { margin-right: 1.4em }
   if (profile.fits()) {
     answer += text(" A step {} {}.", profile.step_seconds ? "took" : "is predicted to take",
                    format_duration(profile.step_seconds.value_or(profile.plan.predicted_seconds)));
-    if (profile.efficiency) answer += text(" The predicted parallel efficiency is {:.0f}%.", 100 * *profile.efficiency);
+    if (profile.efficiency && !has_tiles(profile.plan))
+      answer += text(" The predicted parallel efficiency is {:.0f}%.", 100 * *profile.efficiency);
   }
   page += text(R"(<title>Profile of {0}</title><h1>Profile of {0}</h1><p>{1}?</p><p class="verdict{2}">{3}</p><ul>)",
                escape_html(title), escape_html(profile.question), profile.fits() ? "" : " no", escape_html(answer));

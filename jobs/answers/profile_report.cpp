@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "compiler/program/analysis.h"
+#include "compiler/search/budget.h"
 #include "jobs/answers/json_output.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -66,7 +67,7 @@ std::string verdict(const Profile& profile) {
   const MachineUse& machine = profile.machine;
   if (!profile.plan.fits) {
     return text("does not fit the devices; the least that would do is planned here, with --memory {}MiB",
-                ceil_div(std::ranges::max(profile.plan.devices, {}, &DevicePlan::planned_bytes).planned_bytes, kMiB));
+                ceil_div(least_budget(profile.plan), kMiB));
   }
   if (machine.fits()) return text("fits, with strategy {}", name_of(profile.plan.strategy));
   return text("does not fit the host: it needs {} of memory, and has {}; lower --memory or --host-memory",
@@ -120,15 +121,20 @@ std::vector<std::string> profile_lines(const Profile& profile) {
                        format_bytes(machine.disk_limit)));
   lines.push_back(text("a step: {} predicted", format_duration(plan.predicted_seconds)));
   if (profile.step_seconds) lines.back() += text(", {} measured", format_duration(*profile.step_seconds));
-  if (profile.efficiency) lines.push_back(text("parallel efficiency: {:.0f}% predicted", 100 * *profile.efficiency));
+  if (profile.efficiency) {
+    lines.push_back(text("parallel efficiency: {:.0f}% predicted{}", 100 * *profile.efficiency,
+                         has_tiles(plan) ? ", against one device that would need no tiles" : ""));
+  }
   if (profile.largest) {
     const Largest& largest = *profile.largest;
-    const auto words = [](const Shape& size) { return size.empty() ? "no size" : to_string(size); };
-    lines.push_back(text("the largest at full speed: a batch of {} at this size; an image of {} at this batch",
-                         largest.batch, words(largest.size)));
-    lines.push_back(text("within {:.0f}% of full speed: an image of {}{}", 100 * (Largest::kMostSlowdown - 1),
-                         words(largest.quick_size),
-                         largest.is_quick_at_any_size ? ", the largest that was tried" : ""));
+    const auto words = [&](const Shape& size) {
+      if (size.empty()) return std::string("no image");
+      return text("an image of {}{}", to_string(size), size == largest.most_tried ? " (the largest tried)" : "");
+    };
+    lines.push_back(text("the largest at full speed: a batch of {} at this size; {} at this batch", largest.batch,
+                         words(largest.size)));
+    lines.push_back(
+        text("within {:.0f}% of full speed: {}", 100 * (Largest::kMostSlowdown - 1), words(largest.quick_size)));
   }
   return lines;
 }

@@ -289,6 +289,13 @@ TEST_F(Train, ProfileCountsTheHostAndFindsTheLargestImage) {
   EXPECT_GT(notes_at(2 * largest["size"][0].get<int64_t>()), 0);
 }
 
+TEST_F(Train, TheLargestImageOfAThinStripIsAtLeastTheOneThatFits) {
+  const auto largest = run("profile unet.onnx --size 16x4096 --memory 64MiB --freeze-bn --largest")["largest"];
+  ASSERT_GE(largest["batch"], 1);
+  ASSERT_EQ(largest["size"].size(), 2);
+  EXPECT_GE(largest["size"][1], 4096);
+}
+
 TEST_F(Train, DevicesMayBeCountedAndMeshed) {
   const auto plan = run("profile unet.onnx --size 64x64 --devices 4xCPU --mesh 2x2");
   EXPECT_EQ(plan["devices"].size(), 4);

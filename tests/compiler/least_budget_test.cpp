@@ -5,11 +5,14 @@
 #include <numeric>
 
 #include "compiler/program/loop.h"
+#include "compiler/search/budget.h"
 #include "ops/convolution.h"
 #include "ops/elementwise.h"
 #include "ops/resample.h"
+#include "runtime/error.h"
 #include "runtime/units.h"
 #include "tests/executor/steps.h"
+#include "tests/support/support.h"
 
 namespace ortrain::testing {
 namespace {
@@ -51,6 +54,12 @@ TEST(LeastBudget, AMirroredReadDoesNotMakeAClassOfEachTile) {
   EXPECT_LE(most_bodies(make_plan(graph, *cpu_devices(1), {.memory = {kMiB}, .disk = 0})), 20 * 20);
 }
 
+TEST(LeastBudget, ALongSignalIsNotCutIntoCrumbs) {
+  Graph graph;
+  graph.outputs.push_back({"y", convolved(graph, graph.add_input("x", {{1, 4'000'000, 4}}, 0, 1), 1)});
+  EXPECT_LE(make_plan(graph, *cpu_devices(1), {.memory = {16 * kKiB}}).devices[0].tiles, 4096);
+}
+
 TEST(LeastBudget, WhatPassesBetweenDevicesGoesInFewSlabs) {
   const Step step =
       unet_step({.batch = 1, .height = 8192, .width = 8192, .levels = 1, .train = false, .has_inputs = false});
@@ -67,6 +76,28 @@ TEST(LeastBudget, CountsOnTheCoarseLevelsBeingStored) {
   const int64_t least = plan_in(kKiB).devices[0].planned_bytes;
   EXPECT_TRUE(plan_in(least).fits);
   EXPECT_FALSE(plan_in(least * 8 / 10).fits);
+}
+
+TEST(LeastBudget, WhatIsNamedForUnequalBudgetsDoesForAllDevices) {
+  const Step step = unet_step(
+      {.batch = 1, .height = 1024, .width = 1024, .levels = 1, .batch_statistics = false, .has_inputs = false});
+  for (const std::vector<int64_t>& memory : {std::vector{16 * kKiB, kKiB}, {kKiB, 16 * kKiB}}) {
+    PlanOptions options{.strategy = Strategy::layers, .memory = memory, .disk = 0};
+    const Plan refused = make_plan(step.graph, *cpu_devices(2), options);
+    options.memory = {least_budget(refused)};
+    expect_error([&] { require_fit(refused); }, {text("--memory {}MiB", ceil_div(options.memory[0], kMiB))});
+    EXPECT_TRUE(make_plan(step.graph, *cpu_devices(2), options).fits);
+  }
+}
+
+TEST(LeastBudget, MuchRepeatedWorkIsToldOf) {
+  const Step step = unet_step({.batch = 1, .height = 1024, .width = 1024, .levels = 1, .has_inputs = false});
+  const auto is_told = [&](int64_t disk) {
+    const Plan plan = make_plan(step.graph, *cpu_devices(1), {.memory = {2 * kMiB}, .disk = disk});
+    return plan.notes.back().find("times the arithmetic") != std::string::npos;
+  };
+  EXPECT_TRUE(is_told(0));
+  EXPECT_FALSE(is_told(kGiB));
 }
 
 }  // namespace
