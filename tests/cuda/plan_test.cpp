@@ -1,5 +1,7 @@
 // What a step is made of. The plans for described GPUs come from the real cuDNN.
 
+#include <algorithm>
+
 #include "compiler/graph/precision.h"
 #include "compiler/program/program.h"
 #include "ops/attention.h"
