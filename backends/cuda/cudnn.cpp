@@ -251,7 +251,8 @@ Descriptor describe_to_cudnn(const Gpu& gpu) {
 std::vector<EngineCandidate> list_engines(const CudnnTarget& target, const ConvolutionProblem& problem,
                                           bool fallbacks) {
   // Unless something holds NVRTC, cuDNN loads and unloads it for each problem, which takes most of a plan's time.
-  [[maybe_unused]] static const void* const held_nvrtc = dlopen("libnvrtc.so.13", RTLD_LAZY);
+  [[maybe_unused]] static const void* const held_nvrtc =
+      dlopen(text("libnvrtc.so.{}", CUDART_VERSION / 1000).c_str(), RTLD_LAZY);
   Builder builder(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
   builder.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, describe_graph(target, problem))
       .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, fallbacks ? CUDNN_HEUR_MODE_FALLBACK : CUDNN_HEUR_MODE_A);
