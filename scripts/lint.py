@@ -14,6 +14,11 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 DATABASE = BUILD / "tidy"
 PASSED = Path(sys.prefix) / "tidy-passed"
+# Parsing these would take a third of clang-tidy's time. The build does without, and so finds any that a file lacks.
+PRECOMPILED = DATABASE / "standard.pch"
+STANDARD_HEADERS = "algorithm array cmath filesystem functional map memory numeric optional set string variant vector"
+# A precompiled header suits only the options of code generation that it was made with. No check depends on them.
+CODE_OPTION = re.compile(r" -[Of]\S+")
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 # What each folder may include besides itself; see docs/architecture.md.
@@ -86,13 +91,23 @@ def tidy_one(file: Path, command: str) -> bool:
     stamp = PASSED / fingerprint(file, command)
     if stamp.exists():
         return True
-    arguments = ["clang-tidy", "--quiet", "-p", str(DATABASE), "--extra-arg=-Wno-unknown-warning-option", str(file)]
+    extras = [f"--extra-arg={word}" for word in ("-Wno-unknown-warning-option", "-include-pch", PRECOMPILED)]
+    arguments = ["clang-tidy", "--quiet", "-p", str(DATABASE), *extras, str(file)]
     result = subprocess.run(arguments, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
         return False
     stamp.touch()
     return True
+
+
+def precompile_standard_headers(compiler: str) -> None:
+    """From the compiler's own C++ library, which clang-tidy finds beside it."""
+    header = PRECOMPILED.with_suffix(".h")
+    header.write_text("".join(f"#include <{name}>\n" for name in STANDARD_HEADERS.split()))
+    clang = ["clang", "--driver-mode=g++", "--no-default-config", "-ccc-install-dir", str(Path(compiler).parent)]
+    options = ["-std=c++20", "-DNDEBUG", "-fpch-instantiate-templates", "-x", "c++-header"]
+    subprocess.run([*clang, *options, str(header), "-o", str(PRECOMPILED)], check=True)
 
 
 def tidy(files: list[Path]) -> bool:
@@ -102,7 +117,9 @@ def tidy(files: list[Path]) -> bool:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     entries = [entry for entry in entries if "nvcc" not in entry["command"]]
     DATABASE.mkdir(exist_ok=True)
-    (DATABASE / "compile_commands.json").write_text(json.dumps(entries))
+    plain = [entry | {"command": CODE_OPTION.sub("", entry["command"])} for entry in entries]
+    (DATABASE / "compile_commands.json").write_text(json.dumps(plain))
+    precompile_standard_headers(entries[0]["command"].split()[0])
     commands = {Path(entry["file"]): entry["command"] for entry in entries}
     chosen = [ROOT / file for file in files if ROOT / file in commands]
     with ThreadPoolExecutor(int(os.environ.get("ORTRAIN_JOBS", os.cpu_count() or 1))) as pool:
