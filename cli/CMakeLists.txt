@@ -5,8 +5,6 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 add_library(ortrain_cli STATIC ${sources})
 target_link_libraries(ortrain_cli PUBLIC ortrain_jobs PRIVATE CLI11::CLI11)
-# These wait for people, and take half as long to compile this way.
-target_compile_options(ortrain_cli PRIVATE -O0)
 
 add_executable(ortrain_command main.cpp)
 set_target_properties(ortrain_command PROPERTIES OUTPUT_NAME ortrain)

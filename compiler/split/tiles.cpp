@@ -143,6 +143,7 @@ Slice Tiling::slice(int direction, const Edges& edges, int64_t position) const {
       computed = hull(computed, factor == 0 ? Range{0, extent}
                                             : Range{floor_div(needed.begin, factor), ceil_div(needed.end, factor)});
     }
+    result.reads[place].reserve(node(place).inputs.size());
     for (int input = 0; input < std::ssize(node(place).inputs) && !computed.empty(); ++input) {
       const ValueId value = node(place).inputs[input];
       const int along = axes_.values[value][direction];
