@@ -62,19 +62,18 @@ OutOfCoreSearch::OutOfCoreSearch(const Graph& graph, const GraphAxes& axes, cons
 
   const std::vector<ValueId>& all = planner_.boundaries();
   if (storing == Storing::all_boundaries) {
-    add_layout(all);
+    choices_ = {all};
     return;
   }
   // The coarse levels of a U-Net are small to keep and dear to make again. A network of one level has every few kept.
   const auto size_class = [&](ValueId value) { return std::bit_width(static_cast<uint64_t>(graph.bytes(value))); };
   const auto add_those = [&](const auto& is_stored) {
-    std::vector<ValueId> stored;
+    std::vector<ValueId>& stored = choices_.emplace_back();
     for (size_t i = 0; i < all.size(); ++i) {
       if (is_stored(i)) stored.push_back(all[i]);
     }
-    add_layout(stored);
   };
-  add_layout({});
+  choices_.emplace_back();
   std::set<uint64_t> size_classes;
   for (ValueId value : all) size_classes.insert(size_class(value));
   for (uint64_t limit : size_classes) {
@@ -84,25 +83,24 @@ OutOfCoreSearch::OutOfCoreSearch(const Graph& graph, const GraphAxes& axes, cons
     add_those([&](size_t i) { return i % stride == 0; });
 }
 
-void OutOfCoreSearch::add_layout(const std::vector<ValueId>& stored) {
+std::optional<OutOfCoreSearch::Layout> OutOfCoreSearch::layout_storing(const std::vector<ValueId>& stored,
+                                                                       double to_beat) const {
   Layout layout{{.stored = planner_.storing(stored), .tiers = std::vector(graph_.values.size(), Tier::device)}};
-  std::optional<std::vector<Pass>> passes =
-      planner_.passes(layout.staging.stored, kMostNodesInPasses + 8 * std::ssize(graph_.nodes));
-  if (!passes) return;
-  layout.staging.passes = std::move(*passes);
-  layout.tenants = tenants_of(layout.staging);
   double rate = 0;
   for (const DeviceInfo& device : devices_) rate += device.flops_per_second;
-  for (const Pass& pass : layout.staging.passes) {
-    int expensive = 0;
-    for (int node : pass.nodes) {
-      if (graph_.nodes[node].op->is_cheap()) continue;
-      layout.least_seconds += graph_.nodes[node].op->flops(axes_.nodes[node].signature) / rate;
-      ++expensive;
-    }
-    layout.has_margins |= expensive > 6;
-  }
-  layouts_.push_back(std::move(layout));
+  const auto is_expensive = [&](int node) { return !graph_.nodes[node].op->is_cheap(); };
+  double least_seconds = 0;
+  int64_t nodes_left = kMostNodesInPasses + 8 * std::ssize(graph_.nodes);
+  std::optional<std::vector<Pass>> passes = planner_.passes(layout.staging.stored, [&](int node) {
+    if (is_expensive(node)) least_seconds += graph_.nodes[node].op->flops(axes_.nodes[node].signature) / rate;
+    return --nodes_left >= 0 && least_seconds < to_beat;
+  });
+  if (!passes) return std::nullopt;
+  layout.staging.passes = std::move(*passes);
+  layout.tenants = tenants_of(layout.staging);
+  layout.has_margins = std::ranges::any_of(
+      layout.staging.passes, [&](const Pass& pass) { return std::ranges::count_if(pass.nodes, is_expensive) > 6; });
+  return layout;
 }
 
 std::vector<OutOfCoreSearch::Tenant> OutOfCoreSearch::tenants_of(const Staging& staging) const {
@@ -217,16 +215,17 @@ bool OutOfCoreSearch::add_tiles(Sketch& sketch, bool must_fit, double to_beat) c
 
 std::optional<Sketch> OutOfCoreSearch::fastest(const Budgets& budgets, double to_beat) const {
   std::optional<Sketch> best;
-  for (const Layout& layout : layouts_) {
+  for (const std::vector<ValueId>& stored : choices_) {
+    const std::optional<Layout> layout = layout_storing(stored, to_beat);
+    if (!layout) continue;
     std::vector<Tier> tried;
     // If even the smallest tiles need more than their share, all is spilled that can be.
-    for (const double share : {layout.has_margins ? kRoomShareWithMargins : kRoomShare, 1.0}) {
-      if (layout.least_seconds >= to_beat) break;
+    for (const double share : {layout->has_margins ? kRoomShareWithMargins : kRoomShare, 1.0}) {
       std::vector<double> limits;
       for (size_t device = 0; device < devices_.size(); ++device)
         limits.push_back(std::max(0.0, (1 - share) * (static_cast<double>(budgets.devices[device]) - fixed_[device])));
-      Sketch sketch{layout.staging};
-      sketch.bytes = spill(layout, limits, budgets, sketch.staging.tiers);
+      Sketch sketch{layout->staging};
+      sketch.bytes = spill(*layout, limits, budgets, sketch.staging.tiers);
       if (budgets.fullness(sketch.bytes) > 1 || std::exchange(tried, sketch.staging.tiers) == sketch.staging.tiers)
         continue;
       for (size_t device = 0; device < devices_.size(); ++device)
@@ -245,10 +244,12 @@ std::optional<Sketch> OutOfCoreSearch::fastest(const Budgets& budgets, double to
 std::optional<Sketch> OutOfCoreSearch::leanest(const Budgets& budgets) const {
   std::optional<Sketch> best;
   // The last layouts store the most, and are the quickest both to weigh and to run.
-  for (const Layout& layout : layouts_ | std::views::reverse) {
-    Sketch sketch{layout.staging};
+  for (const std::vector<ValueId>& stored : choices_ | std::views::reverse) {
+    const std::optional<Layout> layout = layout_storing(stored, HUGE_VAL);
+    if (!layout) continue;
+    Sketch sketch{layout->staging};
     const std::vector<double> resident =
-        spill(layout, std::vector<double>(devices_.size()), budgets, sketch.staging.tiers);
+        spill(*layout, std::vector<double>(devices_.size()), budgets, sketch.staging.tiers);
     const double to_beat = best ? kClearlySmaller * std::ranges::max(best->bytes) : HUGE_VAL;
     if (std::ranges::max(resident) >= to_beat) continue;
     sketch.bytes = resident;

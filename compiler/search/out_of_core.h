@@ -40,11 +40,11 @@ class OutOfCoreSearch {
   struct Layout {
     Staging staging;
     std::vector<Tenant> tenants;  // In the order in which they are made.
-    double least_seconds = 0;     // For the arithmetic alone.
     bool has_margins = false;     // Whether some pass is deep enough for them to be wide.
   };
 
-  void add_layout(const std::vector<ValueId>& stored);
+  // Nothing if it is too long, or its arithmetic alone takes `to_beat`.
+  std::optional<Layout> layout_storing(const std::vector<ValueId>& stored, double to_beat) const;
   std::vector<Tenant> tenants_of(const Staging& staging) const;
   // Spills until the tenants take at most `limits`, as far as there is space. Gives the most that each device then
   // holds.
@@ -58,8 +58,8 @@ class OutOfCoreSearch {
   const Placement& placement_;
   const std::vector<DeviceInfo>& devices_;
   PassPlanner planner_;
-  std::vector<double> fixed_;  // By device: its variables and the constants.
-  std::vector<Layout> layouts_;
+  std::vector<double> fixed_;                  // By device: its variables and the constants.
+  std::vector<std::vector<ValueId>> choices_;  // Of the values to store.
 };
 
 }  // namespace ortrain

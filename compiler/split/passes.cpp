@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
 namespace ortrain {
 namespace {
@@ -18,20 +19,22 @@ int position_in(const std::vector<ValueId>& values, ValueId value) {
 // Results gather in open passes, which merge where they share work, and close when one of their results is needed.
 class PassPlanner::Builder {
  public:
-  Builder(const PassPlanner& planner, const std::vector<bool>& stored)
+  Builder(const PassPlanner& planner, const std::vector<bool>& stored, const Affords& affords)
       : planner_(planner),
         graph_(planner.graph_),
         stored_(stored),
+        affords_(affords),
         open_pass_of_(graph_.nodes.size(), kNone),
+        found_in_(graph_.nodes.size()),
         first_reader_(graph_.values.size(), kNone),
         is_complete_(graph_.values.size()) {
     for (size_t value = 0; value < is_complete_.size(); ++value) is_complete_[value] = producer(value) < 0;
   }
 
-  std::optional<std::vector<Pass>> build(int64_t most_nodes) && {
+  std::optional<std::vector<Pass>> build() && {
     for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
       if (planner_.is_large_[node]) open_for(node);
-      if (node_count_ > most_nodes) return std::nullopt;
+      if (!is_afforded_) return std::nullopt;
     }
     // No variable changes before the last tile is done, so a run that is broken off leaves them all as they were.
     while (!open_.empty()) close(open_.begin()->first);
@@ -49,8 +52,8 @@ class PassPlanner::Builder {
 
   // What a node needs besides the work that open passes already do.
   struct Needs {
-    std::set<int> nodes;
-    std::set<ValueId> operands;
+    std::vector<int> nodes;
+    std::vector<ValueId> operands;  // In order, each once.
     std::set<int> open_passes;
   };
 
@@ -63,21 +66,23 @@ class PassPlanner::Builder {
     return !stored_[value] || planner_.stretch_[producer(value)] == planner_.stretch_[reader];
   }
 
-  Needs needs_of(int sink) const {
+  Needs needs_of(int sink) {
     Needs needs{.nodes = {sink}};
-    for (std::vector waiting{sink}; !waiting.empty();) {
-      const int node = waiting.back();
-      waiting.pop_back();
+    ++search_;
+    for (size_t next = 0; next < needs.nodes.size(); ++next) {
+      const int node = needs.nodes[next];
       for (ValueId input : graph_.nodes[node].inputs) {
         if (!is_remade(input, node)) {
-          needs.operands.insert(input);
+          needs.operands.push_back(input);
         } else if (const int open = open_pass_of_[producer(input)]; open != kNone) {
           needs.open_passes.insert(open);
-        } else if (needs.nodes.insert(producer(input)).second) {
-          waiting.push_back(producer(input));
+        } else if (std::exchange(found_in_[producer(input)], search_) != search_) {
+          needs.nodes.push_back(producer(input));
         }
       }
     }
+    std::ranges::sort(needs.operands);
+    needs.operands.erase(std::ranges::unique(needs.operands).begin(), needs.operands.end());
     return needs;
   }
 
@@ -96,8 +101,8 @@ class PassPlanner::Builder {
     for (; !std::ranges::all_of(needs.operands, is_complete); needs = needs_of(sink)) {
       for (ValueId operand : needs.operands) complete(operand);
     }
-    joined.pass.nodes.assign(needs.nodes.begin(), needs.nodes.end());
-    node_count_ += std::ssize(needs.nodes);
+    joined.pass.nodes = needs.nodes;
+    is_afforded_ = std::ranges::all_of(needs.nodes, std::cref(affords_));
     for (ValueId operand : needs.operands) {
       if (!stored_[operand]) continue;
       joined.stored_operands.push_back(operand);
@@ -155,12 +160,15 @@ class PassPlanner::Builder {
   const PassPlanner& planner_;
   const Graph& graph_;
   const std::vector<bool>& stored_;
+  const Affords& affords_;
   std::map<int, OpenPass> open_;   // By the node that opened it.
   std::vector<int> open_pass_of_;  // By node.
+  std::vector<int> found_in_;      // By node: the last search for needs that came to it.
+  int search_ = 0;
   std::vector<int> first_reader_;  // By stored value: a node of an open pass that reads it.
   std::vector<bool> is_complete_;
   std::vector<Pass> passes_;
-  int64_t node_count_ = 0;
+  bool is_afforded_ = true;
 };
 
 std::vector<Pass> one_node_a_pass(const Graph& graph) {
@@ -242,8 +250,8 @@ std::vector<bool> PassPlanner::storing(const std::vector<ValueId>& values) const
   return stored;
 }
 
-std::optional<std::vector<Pass>> PassPlanner::passes(const std::vector<bool>& stored, int64_t most_nodes) const {
-  return Builder(*this, stored).build(most_nodes);
+std::optional<std::vector<Pass>> PassPlanner::passes(const std::vector<bool>& stored, const Affords& affords) const {
+  return Builder(*this, stored, affords).build();
 }
 
 }  // namespace ortrain

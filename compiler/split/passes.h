@@ -1,6 +1,7 @@
 // The order in which devices work through a graph that does not fit: in passes, each of which goes tile by tile.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -33,9 +34,11 @@ class PassPlanner {
   // Whether a stored value may wait outside its device.
   bool can_spill(ValueId value) const { return !is_read_whole_[value]; }
 
+  // Hears of a node each time that it joins a pass in tiles.
+  using Affords = std::function<bool(int node)>;
   // A result is put off until something needs it, so that it shares a pass with as many others as can be. Nothing if
-  // the passes would together hold more than `most_nodes`.
-  std::optional<std::vector<Pass>> passes(const std::vector<bool>& stored, int64_t most_nodes) const;
+  // a node is not afforded.
+  std::optional<std::vector<Pass>> passes(const std::vector<bool>& stored, const Affords& affords) const;
 
  private:
   class Builder;

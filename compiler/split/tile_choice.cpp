@@ -97,27 +97,25 @@ class TileEstimate {
     }
     double moved = 0;
     double passing = 0;
-    for (size_t input = 0; input < node.inputs.size() && share > 0; ++input) {
-      const Box box = box_of(node.inputs[input], [&](int direction) {
-        const std::vector<Range>& reads = tile_[direction]->reads[place];
-        return reads.empty() ? 0 : reads[input].size();
-      });
+    for (int input = 0; input < std::ssize(node.inputs) && share > 0; ++input) {
+      const int use = tiling_.use_of(place, input);
+      const Box box = box_of(node.inputs[input], [&](int direction) { return tile_[direction]->reads[use].size(); });
       moved += box.bytes;
-      if (box.is_contiguous || box.bytes == held_[tiling_.slot_of(node.inputs[input])]) continue;
+      if (box.is_contiguous || box.bytes == held_[tiling_.input_slot(place, input)]) continue;
       add_copy(box.bytes);
       passing += box.bytes;
     }
-    for (ValueId output : node.outputs) {
-      const int slot = tiling_.slot_of(output);
+    for (int output = 0; output < std::ssize(node.outputs); ++output) {
+      const int slot = tiling_.output_slot(place, output);
       const Tiling::Slot& about = tiling_.slots()[slot];
-      const double bytes = written(place, output, &Slice::computed).bytes;
+      const double bytes = written(place, about.value, &Slice::computed).bytes;
       moved += bytes;
       if (about.is_result) passing += store(place, about);
       if (about.is_made && about.last_reader > place) alive_ += held_[slot] = bytes;
     }
     peak_ = std::max(peak_, alive_ + passing);
-    for (ValueId input : node.inputs) {
-      const int slot = tiling_.slot_of(input);
+    for (int input = 0; input < std::ssize(node.inputs); ++input) {
+      const int slot = tiling_.input_slot(place, input);
       const Tiling::Slot& about = tiling_.slots()[slot];
       if (about.is_made && about.last_reader == place) alive_ -= std::exchange(held_[slot], 0);
     }

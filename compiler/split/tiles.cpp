@@ -23,6 +23,7 @@ Staging in_core(const Graph& graph) {
 Tiling::Tiling(const Graph& graph, const GraphAxes& axes, const Placement& placement, const Pass& pass, int device)
     : graph_(graph), axes_(axes), pass_(pass), parts_(pass.nodes.size()) {
   for (int place = 0; place < size(); ++place) {
+    first_uses_.push_back(static_cast<int>(used_slots_.size()));
     for (ValueId input : node(place).inputs) slots_[add_slot(input)].last_reader = place;
     for (int output = 0; output < std::ssize(node(place).outputs); ++output) {
       const int slot = add_slot(node(place).outputs[output]);
@@ -42,7 +43,7 @@ Tiling::Tiling(const Graph& graph, const GraphAxes& axes, const Placement& place
 int Tiling::add_slot(ValueId value) {
   const auto [entry, is_new] = slot_of_.try_emplace(value, static_cast<int>(slots_.size()));
   if (is_new) slots_.push_back({value});
-  return entry->second;
+  return used_slots_.emplace_back(entry->second);
 }
 
 void Tiling::measure() {
@@ -88,7 +89,7 @@ int64_t Tiling::margin(int direction) const {
   int64_t widest = side;
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
     const ValueId value = slots_[slot].value;
-    const int64_t extent = extent_along(graph_.shape(value), axes_.values[value][direction]);
+    const int64_t extent = extent_along(graph_.values[value].type.shape, axes_.values[value][direction]);
     if (probe.needed[slot].size() < extent) widest = std::max(widest, probe.needed[slot].size() * all / extent);
   }
   return (widest - side) / 2;
@@ -122,7 +123,7 @@ Region Tiling::line(int place, int direction, Range range) const {
 }
 
 Slice Tiling::slice(int direction, const Edges& edges, int64_t position) const {
-  Slice result{std::vector<Range>(size()), std::vector<Range>(size()), std::vector<std::vector<Range>>(size()),
+  Slice result{std::vector<Range>(size()), std::vector<Range>(size()), std::vector<Range>(used_slots_.size()),
                std::vector<Range>(slots_.size())};
   for (int place = size() - 1; place >= 0; --place) {
     const NodeSpace& own = space(place);
@@ -135,23 +136,24 @@ Slice Tiling::slice(int direction, const Edges& edges, int64_t position) const {
                                             : intersect(cut(edges, position, extent), parts_[place][axis]);
     }
     Range& computed = result.computed[place] = result.owned[place];
-    for (ValueId output : node(place).outputs) {
-      const int slot = slot_of(output);
+    for (int output = 0; output < std::ssize(node(place).outputs); ++output) {
+      const int slot = output_slot(place, output);
       const Range needed = result.needed[slot];
       if (!slots_[slot].is_made || needed.empty()) continue;
       const int64_t factor = factor_of(slots_[slot], direction);
       computed = hull(computed, factor == 0 ? Range{0, extent}
                                             : Range{floor_div(needed.begin, factor), ceil_div(needed.end, factor)});
     }
-    result.reads[place].reserve(node(place).inputs.size());
-    for (int input = 0; input < std::ssize(node(place).inputs) && !computed.empty(); ++input) {
+    if (computed.empty()) continue;
+    const Region part = axis == kNoAxis ? Region() : line(place, direction, computed);
+    for (int input = 0; input < std::ssize(node(place).inputs); ++input) {
       const ValueId value = node(place).inputs[input];
       const int along = axes_.values[value][direction];
       const bool is_cut = along != kNoAxis && !axes_.gathers(graph_, pass_.nodes[place], input, direction);
-      const Range read = is_cut ? own.reads(input, line(place, direction, computed))[along]
-                                : Range{0, extent_along(graph_.values[value].type.shape, along)};
-      result.reads[place].push_back(read);
-      Range& needed = result.needed[slot_of(value)];
+      const Range read =
+          is_cut ? own.reads(input, part)[along] : Range{0, extent_along(graph_.values[value].type.shape, along)};
+      result.reads[use_of(place, input)] = read;
+      Range& needed = result.needed[input_slot(place, input)];
       needed = hull(needed, read);
     }
   }
@@ -180,7 +182,7 @@ Shape Tiling::form(int direction, const Slice& slice) const {
         if (own.domain.inputs[input][axis] != own.axes[direction]) continue;
         // Weights are read where they lie, and all else from a buffer that begins at what is needed of it.
         const bool lies_whole = kind == ValueKind::variable || kind == ValueKind::constant;
-        const int64_t held = axis == axes_.values[value][direction] ? slice.needed[slot_of(value)].begin : 0;
+        const int64_t held = axis == axes_.values[value][direction] ? slice.needed[input_slot(place, input)].begin : 0;
         add(read[axis], lies_whole ? read[axis].begin : held);
       }
     }

@@ -25,8 +25,8 @@ struct Slice {
   // By place in the pass: what the tile answers for of a node's results, and all that it computes of the node.
   std::vector<Range> owned;
   std::vector<Range> computed;
-  std::vector<std::vector<Range>> reads;  // Also by input.
-  std::vector<Range> needed;              // By slot: all that is read of a value.
+  std::vector<Range> reads;   // By use: see Tiling::use_of().
+  std::vector<Range> needed;  // By slot: all that is read of a value.
 };
 
 using Tile = std::array<const Slice*, kDirectionCount>;
@@ -53,6 +53,10 @@ class Tiling {
   };
   const std::vector<Slot>& slots() const { return slots_; }
   int slot_of(ValueId value) const { return slot_of_.at(value); }
+  int input_slot(int place, int input) const { return used_slots_[use_of(place, input)]; }
+  int output_slot(int place, int output) const { return input_slot(place, std::ssize(node(place).inputs) + output); }
+  // Numbers the operands of all the nodes in turn.
+  int use_of(int place, int input) const { return first_uses_[place] + input; }
   // Whether each tile reads its own box of the value from the feed.
   bool is_fed(ValueId value) const;
 
@@ -92,7 +96,9 @@ class Tiling {
   const Pass& pass_;
   std::vector<Slot> slots_;
   std::map<ValueId, int> slot_of_;
-  std::vector<Region> parts_;  // No axes for a node with no results.
+  std::vector<int> first_uses_;  // By place.
+  std::vector<int> used_slots_;  // By use.
+  std::vector<Region> parts_;    // No axes for a node with no results.
   bool has_work_ = false;
   Counts whole_ = kUncut;
   std::array<Range, kDirectionCount> ranges_{{{0, 1}, {0, 1}, {0, 1}, {0, 1}}};

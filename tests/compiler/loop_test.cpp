@@ -35,7 +35,7 @@ Plan random_plan(const Graph& given, Backend& backend, uint64_t seed, int quarte
   std::erase_if(stored, [&](ValueId value) { return uniform(seed, value) * 4 >= quarters; });
   Staging staging = in_core(graph);
   staging.stored = planner.storing(stored);
-  staging.passes = *planner.passes(staging.stored, INT64_MAX);
+  staging.passes = *planner.passes(staging.stored, [](int) { return true; });
   staging.room.assign(backend.devices().size(), room);
   for (ValueId value : stored) {
     if (planner.can_spill(value)) staging.tiers[value] = static_cast<Tier>(mix(seed + value) % kTierCount);

@@ -112,7 +112,7 @@ int64_t repeats(const UNetShape& shape, bool stores) {
   const Placed placed(fused_unet(shape), grid_of(kUncut));
   const PassPlanner planner(placed.graph, placed.axes, placed.placement, false);
   const std::vector<bool> stored = planner.storing(stores ? planner.boundaries() : std::vector<ValueId>{});
-  const std::vector<Pass> passes = *planner.passes(stored, INT64_MAX);
+  const std::vector<Pass> passes = *planner.passes(stored, [](int) { return true; });
   std::vector<int64_t> runs(placed.graph.nodes.size());
   for (const Pass& pass : passes) {
     for (int node : pass.nodes) runs[node] += placed.graph.nodes[node].op->is_cheap() ? 0 : 1;
@@ -134,7 +134,7 @@ TEST(Tiles, ThoseOfTheInteriorShareOneForm) {
   const Placed placed(fused_unet({.batch = 1, .height = 4096, .width = 64, .batch_statistics = false}),
                       grid_of(kUncut));
   const PassPlanner planner(placed.graph, placed.axes, placed.placement, false);
-  const std::vector<Pass> passes = *planner.passes(planner.storing({}), INT64_MAX);
+  const std::vector<Pass> passes = *planner.passes(planner.storing({}), [](int) { return true; });
   const Pass& longest = *std::ranges::max_element(passes, {}, [](const Pass& pass) { return pass.nodes.size(); });
   const Tiling tiling(placed.graph, placed.axes, placed.placement, longest, 0);
   const Edges edges = tiling.mesh({1, 128, 64, 1}).edges[kRows];
