@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# demo.sh ORTRAIN FOLDER: trains a small U-Net on made-up cells over two devices, then predicts on new ones.
+# demo.sh ORTRAIN FOLDER [EPOCHS]: trains a small U-Net on made-up cells over two devices, then predicts on new ones.
 set -euo pipefail
 ortrain=$1
 folder=$2
+epochs=${3:-24}
 
 show() {
   printf '\n$ ortrain %s\n' "$*"
@@ -21,7 +22,8 @@ show new cells --out cells --count 96 --overwrite
 show new cells --out new_cells --count 8 --seed 1 --overwrite
 show new unet --out unet.onnx --filters 16 --depth 3 --overwrite
 show train unet.onnx --images cells/images --masks cells/masks --val-split 0.125 --loss bce+dice \
-  --augment flip,rot90 --lr 0.003 --schedule cosine --epochs 24 --devices $devices --strategy data --out run --overwrite
+  --augment flip,rot90 --lr 0.003 --schedule cosine --epochs "$epochs" --devices $devices --strategy data \
+  --out run --overwrite
 show infer run/best.onnx new_cells/images --out predicted --overlay --devices $devices
 show eval run/best.onnx --images new_cells/images --masks new_cells/masks --devices $devices
 

@@ -16,6 +16,8 @@ target_include_directories(ortrain_any_gpu_tests SYSTEM
 target_compile_options(ortrain_any_gpu_tests PRIVATE -O0)
 
 ortrain_tests(cuda ortrain_any_gpu_tests ortrain_cuda_stand_in)
+# It takes about as long as all the others together, so it starts first.
+set_tests_properties(cuda PROPERTIES COST 1000)
 
 add_executable(gpu_tests gpu_main.cpp)
 target_link_libraries(gpu_tests PRIVATE ortrain_any_gpu_tests ortrain_cuda GTest::gtest)
