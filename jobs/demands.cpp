@@ -12,6 +12,7 @@ namespace ortrain {
 
 void Demands::add(const Plan& plan) {
   if (!most_.program) most_ = plan;
+  if (most_.fits) most_.obstacle = plan.obstacle;
   most_.fits &= plan.fits;
   for (size_t i = 0; i < plan.devices.size(); ++i) {
     for (const auto bytes : {&DevicePlan::planned_bytes, &DevicePlan::host_bytes, &DevicePlan::disk_bytes})

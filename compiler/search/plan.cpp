@@ -12,6 +12,7 @@
 #include "compiler/search/budget.h"
 #include "compiler/search/cost_model.h"
 #include "compiler/search/estimate.h"
+#include "compiler/split/distant_reads.h"
 #include "compiler/split/strategy.h"
 #include "runtime/error.h"
 #include "runtime/units.h"
@@ -75,7 +76,7 @@ class Planner {
     Plan plan = seal(std::move(best->attempt), budgets_);
     plan.strategy = best->option->candidate.strategy;
     add_boxes(best->option->candidate, plan);
-    note_repeated_work(plan);
+    note_hardships(plan);
     return plan;
   }
 
@@ -172,12 +173,18 @@ class Planner {
                 chosen.option->is_over_budget ? " if it had the memory" : "", rivals);
   }
 
-  void note_repeated_work(Plan& plan) const {
+  void note_hardships(Plan& plan) const {
     double needed = 0;
     for (const NodeSpace& node : axes_.nodes) needed += node.op->flops(node.signature);
     double done = 0;
     for (const DevicePlan& device : plan.devices) done += device.flops;
-    if (!has_tiles(plan) || done <= 3 * needed) return;
+    const bool repeats_much = has_tiles(plan) && done > 3 * needed;
+    if (plan.fits && !repeats_much) return;
+    if (const std::optional<std::string> layer = layer_with_distant_reads(finished_, axes_)) {
+      plan.obstacle = text("'{}' reads from across the image, so a tile needs far more than its own part.", *layer);
+      plan.notes.push_back(plan.obstacle);
+    }
+    if (!repeats_much) return;
     plan.notes.push_back(text(
         "Margins and repeated passes take {:.0f} times the arithmetic. A larger --memory or --disk would lower that.",
         done / needed));
@@ -321,9 +328,10 @@ void require_fit(const Plan& plan) {
     return static_cast<double>(device.planned_bytes) / static_cast<double>(device.budget_bytes + 1);
   });
   fail(
-      "this does not fit in {} on {}, even in tiles and with what the disk can take. The least budget that would do "
+      "this does not fit in {} on {}, even in tiles and with what the disk can take. {}The least budget that would do "
       "is --memory {}MiB. Or use more devices, a larger --disk, a smaller batch or a smaller crop.",
-      format_bytes(worst.budget_bytes), worst.name, ceil_div(least_budget(plan), kMiB));
+      format_bytes(worst.budget_bytes), worst.name, plan.obstacle.empty() ? "" : plan.obstacle + " ",
+      ceil_div(least_budget(plan), kMiB));
 }
 
 }  // namespace ortrain

@@ -37,6 +37,7 @@ struct Plan {
   std::vector<DevicePlan> devices;
   // A line each, for the user: what was chosen and why, what is gathered, recomputed or spilled.
   std::vector<std::string> notes;
+  std::string obstacle;  // One of them, if the plan is too large or slow and a layer is to blame.
   double predicted_seconds = 0;
 };
 

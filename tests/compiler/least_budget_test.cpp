@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <numeric>
+#include <functional>
 
 #include "compiler/program/loop.h"
 #include "compiler/search/budget.h"
@@ -43,15 +43,34 @@ TEST(LeastBudget, AVolumeWithWideMarginsHasFewClassesOfTiles) {
   EXPECT_LT(plan.devices[0].planned_bytes, graph.bytes(x) / 30);
 }
 
-TEST(LeastBudget, AMirroredReadDoesNotMakeAClassOfEachTile) {
+// The plan in 1 KiB for a convolution whose result is added to itself as the layer 'picked' picks it.
+Plan plan_picking(const std::function<int64_t(int64_t position, int64_t side)>& pick) {
   constexpr int64_t kSide = 2048;
-  std::vector<int64_t> backwards(kSide);
-  std::iota(backwards.rbegin(), backwards.rend(), 0);
-  const auto mirror = std::make_shared<const AxisMap>(AxisMap::picking(kSide, backwards));
+  std::vector<int64_t> picks;
+  for (int64_t position = 0; position < kSide; ++position) picks.push_back(pick(position, kSide));
+  const auto map = std::make_shared<const AxisMap>(AxisMap::picking(kSide, picks));
   Graph graph;
   const ValueId x = convolved(graph, graph.add_input("x", {{1, kSide, kSide, 4}}, 0, 1), 1);
-  graph.outputs.push_back({"y", add(graph, x, resample(graph, x, {nullptr, mirror, mirror, nullptr}))});
-  EXPECT_LE(most_bodies(make_plan(graph, *cpu_devices(1), {.memory = {kMiB}, .disk = 0})), 20 * 20);
+  graph.layer = "picked";
+  graph.outputs.push_back({"y", add(graph, x, resample(graph, x, {nullptr, map, map, nullptr}))});
+  return make_plan(graph, *cpu_devices(1), {.memory = {kKiB}, .disk = 0});
+}
+
+int64_t mirrored(int64_t position, int64_t side) { return side - 1 - position; }
+
+TEST(LeastBudget, AMirroredReadDoesNotMakeAClassOfEachTile) { EXPECT_LE(most_bodies(plan_picking(mirrored)), 20 * 20); }
+
+TEST(LeastBudget, ARefusalNamesTheLayerThatReadsFromAfar) {
+  const auto rolled = [](int64_t position, int64_t side) { return (position + 1) % side; };
+  for (const Plan& plan : {plan_picking(mirrored), plan_picking(rolled)})
+    expect_error([&] { require_fit(plan); }, {"'picked' reads from across the image"});
+
+  const Plan shifted = plan_picking([](int64_t position, int64_t side) { return std::min(position + 8, side - 1); });
+  const Step step = unet_step({.batch = 1, .height = 1024, .width = 1024, .levels = 2, .has_inputs = false});
+  for (const Plan& plan : {shifted, make_plan(step.graph, *cpu_devices(1), {.memory = {kKiB}})}) {
+    EXPECT_FALSE(plan.fits);
+    EXPECT_EQ(plan.obstacle, "");
+  }
 }
 
 TEST(LeastBudget, ALongSignalIsNotCutIntoCrumbs) {
