@@ -17,6 +17,8 @@ constexpr int64_t kLongestAxis = int64_t{1} << 26;
 
 AxisMap AxisMap::picking(int64_t input_extent, const std::vector<int64_t>& sources) {
   AxisMap map(input_extent);
+  map.taps.reserve(sources.size());
+  map.starts.reserve(sources.size() + 1);
   for (int64_t source : sources) {
     if (source >= 0) map.taps.push_back({source, 1});
     map.starts.push_back(std::ssize(map.taps));

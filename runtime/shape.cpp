@@ -134,9 +134,20 @@ void copy_box(const Region& box, const void* source, const Region& source_region
     run_bytes *= box[axis].size();
     if (box[axis] != source_region[axis] || box[axis] != target_region[axis]) break;
   }
+  // The runs along the next axis are a fixed step apart.
+  const size_t stepped = outer_axes > 0 ? --outer_axes : box.size();
+  const int64_t count = stepped < box.size() ? box[stepped].size() : 1;
+  const auto step_in = [&](const Region& region) {
+    int64_t bytes = element_bytes;
+    for (size_t axis = stepped + 1; axis < region.size(); ++axis) bytes *= region[axis].size();
+    return bytes;
+  };
+  const int64_t source_step = step_in(source_region);
+  const int64_t target_step = step_in(target_region);
   for (Region run = box;;) {
-    std::memcpy(static_cast<char*>(target) + offset_of(run, target_region) * element_bytes,
-                static_cast<const char*>(source) + offset_of(run, source_region) * element_bytes, run_bytes);
+    const char* from = static_cast<const char*>(source) + offset_of(run, source_region) * element_bytes;
+    char* to = static_cast<char*>(target) + offset_of(run, target_region) * element_bytes;
+    for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * target_step, from + i * source_step, run_bytes);
     size_t axis = outer_axes;
     for (; axis > 0 && ++run[axis - 1].begin == box[axis - 1].end; --axis) run[axis - 1] = box[axis - 1];
     if (axis == 0) return;

@@ -4,26 +4,45 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "runtime/error.h"
 
 namespace ortrain {
 namespace {
 
-// Where element `index` of a tensor of shape `to` comes from in one of shape `from` that is broadcast to it.
-int64_t broadcast_source(int64_t index, const Shape& to, const Shape& from) {
-  int64_t source = 0;
-  int64_t stride = 1;
-  for (size_t back = 1; back <= from.size(); ++back) {
-    const int64_t extent = to[to.size() - back];
-    if (from[from.size() - back] != 1) {
-      source += index % extent * stride;
+// Goes through the elements of a tensor of shape `to`, and tells where each comes from in one that is broadcast to it.
+class BroadcastCursor {
+ public:
+  BroadcastCursor(const Shape& to, const Shape& from) {
+    int64_t stride = 1;
+    for (size_t back = 1; back <= from.size(); ++back) {
+      const int64_t extent = from[from.size() - back];
+      axes_.push_back({to[to.size() - back], extent == 1 ? 0 : stride});
       stride *= extent;
     }
-    index /= extent;
   }
-  return source;
-}
+
+  int64_t next() {
+    const int64_t current = source_;
+    for (Axis& axis : axes_) {
+      source_ += axis.stride;
+      if (++axis.position < axis.extent) break;
+      source_ -= axis.stride * std::exchange(axis.position, 0);
+    }
+    return current;
+  }
+
+ private:
+  struct Axis {
+    int64_t extent = 0;
+    int64_t stride = 0;
+    int64_t position = 0;
+  };
+
+  std::vector<Axis> axes_;  // The innermost first.
+  int64_t source_ = 0;
+};
 
 void copy_element(const Tensor& from, int64_t source, Tensor& to, int64_t target) {
   const int64_t bytes = size_of(from.dtype());
@@ -83,7 +102,8 @@ Tensor fold_concat(const Arrays& parts, int axis) {
 
 Tensor fold_broadcast(const Tensor& x, const Shape& shape) {
   Tensor result = folded_tensor(shape, x.dtype());
-  for (int64_t i = 0; i < result.size(); ++i) copy_element(x, broadcast_source(i, shape, x.shape()), result, i);
+  BroadcastCursor source(shape, x.shape());
+  for (int64_t i = 0; i < result.size(); ++i) copy_element(x, source.next(), result, i);
   return result;
 }
 
@@ -101,12 +121,15 @@ Tensor fold_formula(const Arrays& operands, const Formula& formula, const Shape&
 
   Tensor result = folded_tensor(shape, host_dtype(type));
   std::vector<double> values(expression.terms.size());
+  std::vector<BroadcastCursor> sources;
+  for (const Array& operand : operands) sources.emplace_back(shape, operand.shape);
+  std::vector<double> given(operands.size());
   for (int64_t i = 0; i < result.size(); ++i) {
+    for (size_t o = 0; o < given.size(); ++o) given[o] = operands[o].known->at(sources[o].next());
     for (size_t t = 0; t < values.size(); ++t) {
       const Term& term = expression.terms[t];
       if (term.opcode == Opcode::input) {
-        const Array& operand = operands[static_cast<size_t>(term.immediate)];
-        values[t] = operand.known->at(broadcast_source(i, shape, operand.shape));
+        values[t] = given[static_cast<size_t>(term.immediate)];
       } else {
         const auto [a, b, c] = term.operands;
         values[t] = evaluate(term.opcode, values[a], values[b], values[c], term.immediate);
@@ -124,8 +147,9 @@ Tensor fold_reduction(const Tensor& x, Combiner combiner, const std::vector<int>
   Tensor result = folded_tensor(shape, x.dtype());
   const double extreme = combiner == Combiner::max ? -kInfinity : kInfinity;
   std::vector<double> totals(result.size(), combiner == Combiner::sum ? 0 : extreme);
+  BroadcastCursor target(x.shape(), shape);
   for (int64_t i = 0; i < x.size(); ++i) {
-    double& total = totals[broadcast_source(i, x.shape(), shape)];
+    double& total = totals[target.next()];
     if (combiner == Combiner::sum) {
       total += x.at(i);
     } else {

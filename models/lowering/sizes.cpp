@@ -1,5 +1,6 @@
 // Which input sizes a model takes. Any graph can be asked by lowering it, so these simply try.
 #include <algorithm>
+#include <map>
 #include <ranges>
 
 #include "models/lowering/lowering.h"
@@ -20,18 +21,20 @@ class AxisProbe {
   int64_t example() const { return example_[axis_]; }
 
   // Empty if the model takes it.
-  std::string complaint(int64_t extent) const {
+  const std::string& complaint(int64_t extent) {
+    const auto [entry, is_new] = complaints_.try_emplace(extent);
+    if (!is_new) return entry->second;
     Shape size = example_;
     size[axis_] = extent;
     try {
       const Lowering lowering(model_.imported(), model_.input_shapes(model_.inputs().front().example[0], size), {});
     } catch (const Error& error) {
-      return error.what();
+      entry->second = error.what();
     }
-    return "";
+    return entry->second;
   }
 
-  SizeRule rule() const {
+  SizeRule rule() {
     int64_t step = period();
     if (step == 0) return {example(), 0, complaint(2 * example())};
     for (int64_t factor = 2; factor <= step; ++factor) {
@@ -46,20 +49,21 @@ class AxisProbe {
 
  private:
   // Some distance at which valid extents recur; 0 if they do not.
-  int64_t period() const {
+  int64_t period() {
     if (repeats_every(example())) return example();
     const auto* found = std::ranges::find_if(kCommonPeriods, [&](int64_t step) { return repeats_every(step); });
     return found == std::end(kCommonPeriods) ? 0 : *found;
   }
 
   // Rounding can make a single neighbour valid by accident.
-  bool repeats_every(int64_t step) const {
+  bool repeats_every(int64_t step) {
     return complaint(example() + step).empty() && complaint(example() + 2 * step).empty();
   }
 
   const Model& model_;
   size_t axis_;
   Shape example_;
+  std::map<int64_t, std::string> complaints_;  // By extent. Each costs a lowering of the whole model.
 };
 
 }  // namespace

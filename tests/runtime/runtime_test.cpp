@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <fstream>
+#include <numeric>
 
 #include "runtime/atomic_file.h"
 #include "runtime/host.h"
@@ -27,6 +28,33 @@ TEST(Region, WhatIsSubtractedAndWhatIsLeftMakeTheWhole) {
       count += element_count(box);
     }
     EXPECT_EQ(count, element_count(from));
+  }
+}
+
+TEST(Region, ACopiedBoxKeepsItsPlaceAndTouchesNothingElse) {
+  for (uint64_t seed = 0; seed < 300; ++seed) {
+    Region box;
+    Region from;
+    Region to;
+    for (uint64_t axis = 0; axis < seed % 5; ++axis) {
+      const auto draw = [&](uint64_t which) { return static_cast<int64_t>(subkey(seed, 5 * axis + which) % 3); };
+      box.push_back({4, 5 + draw(0)});
+      from.push_back({4 - draw(1) / 2, box.back().end + draw(2) / 2});
+      to.push_back({4 - draw(3) / 2, box.back().end + draw(4) / 2});
+    }
+    std::vector<int64_t> source(element_count(from));
+    std::iota(source.begin(), source.end(), 0);
+    std::vector<int64_t> target(element_count(to), -1);
+    copy_box(box, source.data(), from, target.data(), to, sizeof(int64_t));
+    const Shape strides = packed_strides(shape_of(to));
+    for (int64_t index = 0; index < std::ssize(target); ++index) {
+      Region point;
+      for (size_t axis = 0; axis < to.size(); ++axis) {
+        const int64_t position = to[axis].begin + index / strides[axis] % to[axis].size();
+        point.push_back({position, position + 1});
+      }
+      ASSERT_EQ(target[index], contains(box, point) ? offset_of(point, from) : -1) << seed;
+    }
   }
 }
 

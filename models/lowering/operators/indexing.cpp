@@ -153,9 +153,10 @@ Rows indexed_rows(Call& call) {
             .shape = {index_shape.begin(), index_shape.end() - 1}};
   rows.shape.insert(rows.shape.end(), inner.begin(), inner.end());
   const std::vector<int64_t> indices = call.integers(1);
-  for (size_t i = 0; i < indices.size(); ++i) {
-    if (i % depth == 0) rows.chosen.push_back(0);
-    rows.chosen.back() = rows.chosen.back() * outer[i % depth] + checked_index(indices[i], outer[i % depth]);
+  rows.chosen.resize(indices.size() / depth);
+  auto index = indices.begin();
+  for (int64_t& row : rows.chosen) {
+    for (const int64_t extent : outer) row = row * extent + checked_index(*index++, extent);
   }
   return rows;
 }
