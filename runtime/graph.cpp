@@ -61,6 +61,7 @@ std::vector<ValueId> Graph::add_node(OpPtr op, std::vector<ValueId> inputs) {
 
 Signature Graph::signature(const Node& node) const {
   Signature signature;
+  signature.inputs.reserve(node.inputs.size());
   for (ValueId value : node.inputs) signature.inputs.push_back(values.at(value).type);
   for (ValueId value : node.outputs) signature.outputs.push_back(values.at(value).type);
   return signature;
@@ -83,6 +84,7 @@ void remove_dead_nodes(Graph& graph) {
   for (const Output& output : graph.outputs) needed[output.value] = true;
   for (const Assignment& assignment : graph.assignments) needed[assignment.value] = true;
   std::vector<Node> alive;
+  alive.reserve(graph.nodes.size());
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     if (std::ranges::none_of(node->outputs, [&](ValueId value) -> bool { return needed[value]; })) continue;
     for (ValueId value : node->inputs) needed[value] = true;

@@ -55,10 +55,25 @@ std::optional<Node> reading(Node node, ValueId value, const Substitute& with) {
 
 }  // namespace
 
+Fusion::Fusion(Graph graph, const Backend& backend) : graph(std::move(graph)), uses(Graph()), backend_(backend) {
+  start_afresh();
+}
+
+void Fusion::start_afresh() {
+  remove_dead_nodes(graph);
+  uses = Uses(graph);
+  inserted_.assign(graph.nodes.size(), {});
+  known_.resize(graph.nodes.size());
+  for (size_t index = 0; index < known_.size(); ++index) {
+    known_[index].first = graph.nodes[index].inputs;
+    known_[index].second = graph.nodes[index].outputs;
+  }
+  is_rewired_ = false;
+}
+
 Node& Fusion::node_at(int index) {
-  Node& node = graph.nodes[index];
-  lent_.try_emplace(index, node.inputs, node.outputs);
-  return node;
+  lent_.push_back(index);
+  return graph.nodes[index];
 }
 
 // Brings `uses` up to date.
@@ -66,16 +81,16 @@ void Fusion::follow_changes() {
   uses.producer.resize(graph.values.size(), -1);
   uses.consumers.resize(graph.values.size());
   uses.escapes.resize(graph.values.size());
-  const auto lent = std::exchange(lent_, {});
   // First, since a node may have handed its outputs to an earlier one.
-  for (const auto& [index, before] : lent) {
-    for (const ValueId value : before.second) {
-      if (uses.producer[value] == index && graph.nodes[index].outputs != before.second) uses.producer[value] = -1;
+  for (const int index : lent_) {
+    const std::vector<ValueId>& before = known_[index].second;
+    for (const ValueId value : before) {
+      if (uses.producer[value] == index && graph.nodes[index].outputs != before) uses.producer[value] = -1;
     }
   }
-  for (const auto& [index, before] : lent) {
+  for (const int index : lent_) {
     const Node& now = graph.nodes[index];
-    const auto& [inputs, outputs] = before;
+    auto& [inputs, outputs] = known_[index];
     if (now.inputs == inputs && now.outputs == outputs) continue;
     for (const ValueId value : inputs) std::erase(uses.consumers[value], index);
     for (const ValueId value : now.inputs) {
@@ -84,27 +99,31 @@ void Fusion::follow_changes() {
       if (place == readers.end() || *place != index) readers.insert(place, index);
     }
     for (const ValueId value : now.outputs) uses.producer[value] = std::max(uses.producer[value], index);
+    inputs = now.inputs;
+    outputs = now.outputs;
+    is_rewired_ = true;
   }
+  lent_.clear();
 }
 
 void Fusion::sweep(Rule rule) {
-  remove_dead_nodes(graph);
-  uses = Uses(graph);
-  inserted_.assign(graph.nodes.size(), {});
-  lent_.clear();
+  std::vector<ValueId> outputs;
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     Node& node = node_at(index);
-    const std::vector<ValueId> outputs = node.outputs;
+    outputs = node.outputs;
     rule(*this, node);
     if (node.outputs != outputs || uses.producer.size() != graph.values.size()) follow_changes();
   }
+  follow_changes();
+  if (!is_rewired_ && std::ranges::all_of(inserted_, std::ranges::empty)) return;
   std::vector<Node> nodes;
+  nodes.reserve(graph.nodes.size());
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     std::ranges::move(inserted_[index], std::back_inserter(nodes));
     nodes.push_back(std::move(graph.nodes[index]));
   }
   graph.nodes = std::move(nodes);
-  remove_dead_nodes(graph);
+  start_afresh();
 }
 
 Node* Fusion::sole_producer(ValueId value) {

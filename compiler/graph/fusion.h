@@ -1,7 +1,6 @@
 // What the rules of fusion work with.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <utility>
 
@@ -22,7 +21,7 @@ class Fusion {
  public:
   using Rule = void (*)(Fusion&, Node&);
 
-  Fusion(Graph graph, const Backend& backend) : graph(std::move(graph)), uses(this->graph), backend_(backend) {}
+  Fusion(Graph graph, const Backend& backend);
 
   void sweep(Rule rule);
 
@@ -55,13 +54,16 @@ class Fusion {
   Uses uses;
 
  private:
+  void start_afresh();
   void follow_changes();
   std::optional<int64_t> moved_bytes(const std::vector<Node>& nodes) const;
 
   const Backend& backend_;
   std::vector<std::vector<Node>> inserted_;  // By the node that they go before.
-  // The nodes that rules may have changed, with the inputs and outputs that `uses` knows them by.
-  std::map<int, std::pair<std::vector<ValueId>, std::vector<ValueId>>> lent_;
+  // By node: the inputs and outputs that `uses` knows it by.
+  std::vector<std::pair<std::vector<ValueId>, std::vector<ValueId>>> known_;
+  std::vector<int> lent_;  // The nodes that rules may have changed since.
+  bool is_rewired_ = false;
 };
 
 // The node with another op.

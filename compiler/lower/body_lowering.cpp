@@ -84,17 +84,18 @@ class BodyLowering {
 
   Aliased alias(int index, const Finder& find) {
     const Operand& held = surroundings_.operands[index].operand;
-    const Region box = find(tile_);
-    const Motion motion = box == held.region ? Motion{box} : follow(find);
-    const Fragment all = builder_.allocate_given(held, 0);
-    body_.aliases.push_back({all.span.buffer, index, motion});
+    Region box = find(tile_);
+    Fragment all = builder_.allocate_given(held, 0);
+    body_.aliases.push_back({all.span.buffer, index, box == held.region ? Motion{box} : follow(find)});
+    const Motion& motion = body_.aliases.back().motion;
     const Shape strides = packed_strides(held.shape());
     const bool stays_aligned = std::ranges::all_of(motion.tracks, [&](const Motion::Track& track) {
       return std::ranges::all_of(track.shifts, [&](int64_t shift) {
         return shift * strides[track.axis] * size_of(held.dtype) % kOperandAlignment == 0;
       });
     });
-    return {all, box, stays_aligned ? all.operand_view(box) : std::nullopt};
+    std::optional<Fragment> view = stays_aligned ? all.operand_view(box) : std::nullopt;
+    return {std::move(all), std::move(box), std::move(view)};
   }
 
   Fragment copied(const Region& box, const Fragment& source) {
@@ -120,14 +121,14 @@ class BodyLowering {
     if (!tiling_.slots()[slot].is_made && !at_hand_[slot]) {
       const auto read = surroundings_.read.find(value);
       if (read != surroundings_.read.end() && surroundings_.operands[read->second].tier == Tier::device) {
-        const Aliased source = alias(read->second, find);
-        return source.view ? *source.view : copied(box, source.all);
+        Aliased source = alias(read->second, find);
+        return source.view ? std::move(*source.view) : copied(box, source.all);
       }
       at_hand_[slot] = load(slot);
     }
     check(at_hand_[slot] && contains(at_hand_[slot]->region(), box), "a tile of '{}' lacks its margin", builder_.layer);
-    const std::optional<Fragment> view = at_hand_[slot]->operand_view(box);
-    return view ? *view : copied(box, *at_hand_[slot]);
+    std::optional<Fragment> view = at_hand_[slot]->operand_view(box);
+    return view ? std::move(*view) : copied(box, *at_hand_[slot]);
   }
 
   // The places that take the box that the tile owns of a result, if that is no sum.
@@ -163,6 +164,7 @@ class BodyLowering {
   std::vector<Fragment> launch(int place, PartOf part_of, const std::map<int, Fragment>& given) {
     const Node& node = tiling_.node(place);
     std::vector<Fragment> inputs;
+    inputs.reserve(node.inputs.size());
     for (int i = 0; i < std::ssize(node.inputs); ++i)
       inputs.push_back(input_for(node.inputs[i], reading(place, part_of, i)));
     std::vector<Fragment> outputs;

@@ -27,6 +27,7 @@ std::vector<uint64_t> overwritable_inputs(const KernelRequest& request) {
 
 // Appends all that a kernel sees of its operands, but for where they lie.
 Shape with_operands(Shape form, const KernelRequest& request) {
+  form.reserve(form.size() + 16 * (request.inputs.size() + request.outputs.size()));
   for (const auto* operands : {&request.inputs, &request.outputs}) {
     for (const Operand& operand : *operands) {
       form.insert(form.end(), {static_cast<int64_t>(operand.dtype), std::ssize(operand.region)});
@@ -50,13 +51,15 @@ OpPtr formula_on(const Operand& operand, Expression expression) {
 
 std::optional<Fragment> Fragment::view(const Region& box) const {
   if (!contains(region(), box) || !is_contiguous(box, region())) return std::nullopt;
-  const Operand part{operand.dtype, operand.whole, box};
-  return Fragment{part, {span.buffer, span.offset + offset_of(box, region()) * size_of(part.dtype), part.bytes()}};
+  const int64_t element = size_of(operand.dtype);
+  return Fragment{{operand.dtype, operand.whole, box},
+                  {span.buffer, span.offset + offset_of(box, region()) * element, element_count(box) * element}};
 }
 
 std::optional<Fragment> Fragment::operand_view(const Region& box) const {
-  const std::optional<Fragment> part = view(box);
-  return part && part->span.offset % kOperandAlignment == 0 ? part : std::nullopt;
+  std::optional<Fragment> part = view(box);
+  if (part && part->span.offset % kOperandAlignment != 0) part.reset();
+  return part;
 }
 
 double identity_of(Combiner combiner) { return std::array{0.0, -HUGE_VAL, HUGE_VAL}[static_cast<int>(combiner)]; }
@@ -96,6 +99,7 @@ Fragment ProgramBuilder::allocate_given(const Operand& operand, int device) {
 KernelRequest ProgramBuilder::request_for(const OpPtr& op, const std::vector<Fragment>& inputs,
                                           const std::vector<Fragment>& outputs) const {
   KernelRequest request{.op = op, .unchanging = std::vector<bool>(inputs.size()), .workspace_limit = workspace_limit_};
+  request.inputs.reserve(inputs.size());
   for (const Fragment& input : inputs) request.inputs.push_back(input.operand);
   for (const Fragment& output : outputs) request.outputs.push_back(output.operand);
   return request;
@@ -122,6 +126,7 @@ void ProgramBuilder::launch(int device, const OpPtr& op, const std::vector<Fragm
   KernelRequest request = request_for(op, inputs, outputs);
   if (!unchanging.empty()) request.unchanging = std::move(unchanging);
   Launch launch{.op = op, .flops = flops};
+  launch.inputs.reserve(inputs.size());
   for (const Fragment& input : inputs) {
     launch.inputs.push_back(input.span);
     launch.bytes_moved += input.operand.bytes();

@@ -25,6 +25,7 @@ class BufferSharing {
     for (int index = 0; index < std::ssize(dropped); ++index) dropped[index] = computes_in_place(index);
     for (int index = 0; index < std::ssize(dropped); ++index) overwrite_inputs(index);
     std::vector<Instruction> remaining;
+    remaining.reserve(dropped.size());
     for (size_t index = 0; index < dropped.size(); ++index) {
       if (dropped[index]) continue;
       remaining.push_back(std::move(program_.instructions[index]));

@@ -81,14 +81,14 @@ class Compiler::Tiler {
     Sketch sketch;
   };
 
-  explicit Tiler(const Compiler& compiler) {
+  // `top` is the graph on the last rung of recomputation.
+  Tiler(const Compiler& compiler, Placed top) {
     const auto add = [&](Placed placed, Storing storing) {
       const Placed& kept = forms_.emplace_back(std::move(placed));
       searches_.emplace_back(kept.graph, kept.axes, kept.placement, compiler.backend_.devices(), storing);
     };
-    const std::vector<std::vector<ValueId>> rungs = compiler.rungs();
-    add(compiler.place({}), Storing::all_boundaries);
-    if (rungs.size() > 1) add(compiler.place(rungs.back()), Storing::all_boundaries);
+    if (compiler.rungs().size() > 1) add(compiler.place({}), Storing::all_boundaries);
+    add(std::move(top), Storing::all_boundaries);
     // An op that is made again with a margin would have to run once more for any sums that it had taken in.
     add(compiler.place({}, Finish::without_sums), Storing::fewer);
   }
@@ -208,7 +208,9 @@ Attempt Compiler::constrained(const Budgets& budgets) const {
     const Estimate about = estimate(placed.graph, placed.axes, grid_, owners_, backend_);
     return kLeastShareOfEstimate * budgets.fullness(about.bytes) > 1;
   };
-  if (const std::vector<std::vector<ValueId>> ladder = rungs(); !is_hopeless(place(ladder.back()))) {
+  const std::vector<std::vector<ValueId>> ladder = rungs();
+  Placed top = place(ladder.back());
+  if (!is_hopeless(top)) {
     for (const std::vector<ValueId>& recomputed : ladder) {
       const Placed placed = place(recomputed);
       if (is_hopeless(placed)) continue;
@@ -217,7 +219,7 @@ Attempt Compiler::constrained(const Budgets& budgets) const {
     }
   }
 
-  const Tiler tiler(*this);
+  const Tiler tiler(*this, std::move(top));
   const auto compile = [&](const Tiler::Choice& choice) {
     return attempt(*choice.placed, choice.sketch.staging, {false, frugal_workspace(0)});
   };
@@ -249,12 +251,13 @@ Attempt Compiler::constrained(const Budgets& budgets) const {
 }
 
 double Compiler::constrained_seconds(const Budgets& budgets) const {
+  Placed placed;
   for (const std::vector<ValueId>& recomputed : rungs()) {
-    const Placed placed = place(recomputed);
+    placed = place(recomputed);
     const Estimate about = estimate(placed.graph, placed.axes, grid_, owners_, backend_);
     if (budgets.fullness(about.bytes) <= 1) return about.seconds;
   }
-  const std::optional<Tiler::Choice> choice = Tiler(*this).fastest(budgets);
+  const std::optional<Tiler::Choice> choice = Tiler(*this, std::move(placed)).fastest(budgets);
   return choice ? choice->sketch.seconds : HUGE_VAL;
 }
 
