@@ -30,7 +30,8 @@ ORTRAIN = str(HERE / "bin" / "ortrain")
 TESTS = str(HERE / "bin" / "gpu_tests")
 # The first is the headline.
 SIZES = [(16, 512, 512), (1, 2960, 5264), (8, 64, 64)]
-REHEARSAL_SIZES = [(2, 64, 48)]
+# With fewer pixels under its deepest BatchNorm, rounding to bf16 alone moves the update beyond the tolerance.
+REHEARSAL_SIZES = [(4, 64, 48)]
 # The bench's networks and their inputs, channels first.
 NETWORKS = {
     "nnunet": (2, 1, 128, 128, 128),
